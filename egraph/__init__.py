@@ -1,0 +1,1 @@
+"""Representing: the term language, lifting, patterns and saturation."""

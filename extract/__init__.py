@@ -1,0 +1,1 @@
+"""Choosing: exact and greedy extraction."""

@@ -1,0 +1,1 @@
+"""Every rule: algebra, decomposition, recognition and fusion."""
