@@ -1,0 +1,87 @@
+"""Greedy extraction: a good solution and a lower bound in near-linear time, without a solver."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from eqfuse.extract.core import Core
+from eqfuse.extract.derivation import collect, construct, derive
+from eqfuse.extract.improvement import improve
+from eqfuse.extract.incumbent import Incumbent
+from eqfuse.extract.problem import Problem, Solution, expired
+from eqfuse.extract.simplification import simplify
+from eqfuse.extract.spans import Spans, find_spans
+
+_ATTEMPTS = 6  # At settling clashes between stores, once there is a solution to fall back on.
+_GRACE = 1.0  # Seconds past the deadline in which a first solution is still looked for.
+
+
+@dataclass(frozen=True)
+class Groundwork:
+    """What the greedy search found out, for the exact one to build on."""
+
+    core: Core
+    spans: Spans
+    reduced_costs: list[float]
+    chosen: list[int]  # A solution of the core that is as good as the incumbent.
+
+
+def greedy(problem: Problem, starts: Iterable[Sequence[int]] = (), deadline: float | None = None) -> Solution:
+    """A solution that is no worse than any of `starts`. `deadline` is a value of `time.monotonic()`."""
+    incumbent = Incumbent(problem, starts)
+    search_greedily(incumbent, deadline)
+    return incumbent.solution(expired(deadline))
+
+
+def search_greedily(incumbent: Incumbent, deadline: float | None) -> Groundwork | None:
+    """Improve the incumbent and its bound. Returns None if time ran out or there is no solution."""
+
+    def late() -> bool:
+        return incumbent.chosen is not None and expired(deadline)
+
+    if late():
+        return None
+    core, stand_ins = simplify(Core.of(incumbent.problem), deadline)
+    if late():
+        return None
+    solutions = []
+    if incumbent.chosen is not None:
+        solutions.append(_translate(core, [stand_ins.get(origin, origin) for origin in incumbent.chosen]))
+
+    best, depths = derive(core, core.costs)
+    incumbent.raise_bound(max((depths[root] for root in core.roots), default=0.0))
+    patience = deadline if solutions or deadline is None else deadline + _GRACE
+    first = construct(core, core.costs, best, _ATTEMPTS if solutions else math.inf, patience)
+    if first is not None:
+        solutions.append(first)
+        incumbent.offer(core.origins[choice] for choice in first)
+    if not solutions or late():
+        return None
+
+    # What a choice costs beyond the work that every solution pays for guides the search much better than its cost.
+    spans = find_spans(incumbent.problem, core, deadline)
+    bound, reduced_costs = spans.ascend(core.costs)
+    incumbent.raise_bound(bound)
+    if late():
+        return None
+    best, _ = derive(core, reduced_costs)
+    second = construct(core, reduced_costs, best, _ATTEMPTS, deadline)
+    if second is not None:
+        solutions.append(second)
+
+    chosen = improve(core, min(solutions, key=core.price), reduced_costs, best, deadline)
+    incumbent.offer(core.origins[choice] for choice in chosen)
+    return None if late() else Groundwork(core, spans, reduced_costs, chosen)
+
+
+def _translate(core: Core, origins: list[int]) -> list[int]:
+    """A solution of the problem as one of the core. Stand-ins read less, so some choices may have lost their use."""
+    wanted = set(origins)
+    owners = [-1] * core.class_count
+    for choice, origin in enumerate(core.origins):
+        if origin in wanted:
+            for stored in core.stores[choice]:
+                owners[stored] = choice
+    chosen = collect(core, owners)
+    assert chosen is not None, "simplification dropped a choice that a valid solution needs"
+    return chosen

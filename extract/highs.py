@@ -1,0 +1,100 @@
+"""One run of HiGHS on arrays. As a script, this file serves such runs over its standard streams.
+
+It imports nothing of eqfuse, so that the script starts quickly, and it exchanges only built-in types and arrays.
+"""
+
+import os
+import pickle
+import queue
+import sys
+import threading
+from typing import Any, Literal, TypedDict
+
+import highspy
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+class Model(TypedDict):
+    """Minimise `costs @ x` for `lower <= x <= 1` and `row_lower <= A @ x <= row_upper`, with A stored by rows."""
+
+    costs: Floats
+    lower: Floats
+    row_lower: Floats
+    row_upper: Floats
+    starts: NDArray[np.int32]
+    columns: NDArray[np.int32]
+    entries: Floats
+    integral: bool
+    start: Floats | None
+    options: dict[str, float | int | str | bool]
+
+
+class Outcome(TypedDict):
+    status: Literal["optimal", "time", "stopped"]
+    values: Floats | None
+    duals: Floats | None
+    bound: float  # Of an integer program.
+
+
+def run(model: Model, seconds: float) -> Outcome:
+    highs: Any = highspy.Highs()  # type: ignore[no-untyped-call, unused-ignore]
+    for name, value in {"output_flag": False, "threads": 1, "time_limit": seconds, **model["options"]}.items():
+        highs.setOptionValue(name, value)
+    width = len(model["costs"])
+    highs.passModel(
+        width,
+        len(model["row_lower"]),
+        len(model["entries"]),
+        int(highspy.MatrixFormat.kRowwise),
+        int(highspy.ObjSense.kMinimize),
+        0.0,
+        model["costs"],
+        model["lower"],
+        np.ones(width),
+        model["row_lower"],
+        model["row_upper"],
+        model["starts"],
+        model["columns"],
+        model["entries"],
+        np.full(width, model["integral"], np.int32),
+    )
+    if model["start"] is not None:
+        highs.setSolution(width, np.arange(width, dtype=np.int32), model["start"])
+    highs.run()
+
+    status, solution = highs.getModelStatus(), highs.getSolution()
+    optimal, late = status == highspy.HighsModelStatus.kOptimal, status == highspy.HighsModelStatus.kTimeLimit
+    return Outcome(
+        status="optimal" if optimal else "time" if late else "stopped",
+        values=np.array(solution.col_value) if solution.value_valid else None,
+        duals=np.array(solution.row_dual) if solution.dual_valid else None,
+        bound=highs.getInfo().mip_dual_bound if model["integral"] and (optimal or late) else -np.inf,
+    )
+
+
+def _serve() -> None:
+    requests: queue.SimpleQueue[tuple[Model, float]] = queue.SimpleQueue()
+
+    def listen() -> None:
+        try:
+            while True:
+                requests.put(pickle.load(sys.stdin.buffer))
+        finally:
+            os._exit(0)  # The parent is gone, perhaps in the middle of a run.
+
+    threading.Thread(target=listen, daemon=True).start()
+    answers = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # Nothing that HiGHS prints may end up among the answers.
+    try:
+        while True:
+            pickle.dump(run(*requests.get()), answers)
+            answers.flush()
+    finally:
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    _serve()
