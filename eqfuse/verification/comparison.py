@@ -1,0 +1,152 @@
+"""Comparing a candidate with the original, from their interfaces to the first tensor that differs."""
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+import onnx_ir as ir
+
+from eqfuse.verification.copies import exposing, names_leading_to
+from eqfuse.verification.deviation import deviation
+from eqfuse.verification.draws import has_draws, seeded, seeded_alike
+from eqfuse.verification.feeds import Case, Inventor, always_blank, find_cases
+from eqfuse.verification.given import Inputs, given_feed
+from eqfuse.verification.interface import interface_difference
+from eqfuse.verification.noise import Finding, NoiseGauge
+from eqfuse.verification.runtime import LoadError, RunError, Runtime
+from eqfuse.verification.verdict import Verdict
+
+_MOST_PAIRINGS = 24
+_REMEDY = "give real inputs with --inputs"
+
+
+def compare(
+    original: ir.Model,
+    candidate: ir.Model,
+    *,
+    inputs: Inputs | None = None,
+    input_shapes: Mapping[str, Sequence[int]] | None = None,
+    dims: Mapping[str, int] | None = None,
+) -> Verdict:
+    """Run both models on the same feeds and judge their results. Neither model is changed.
+
+    `inputs` is a feed or the path of an .npz file; whatever it lacks is invented. `input_shapes` are shapes that the
+    user fixed. `dims` are the sizes used for pricing, which are avoided unless no others run.
+    """
+    given = given_feed(original, inputs, input_shapes or {})
+    if difference := interface_difference(original, candidate):
+        return Verdict("mismatch", difference, max_error=math.inf)
+
+    random = has_draws(original)
+    with Runtime(replay_draws=random) as runtime:
+        try:
+            reference = _seeded_reference(original) if random else original
+            cases = find_cases(runtime, reference, Inventor(original, given, input_shapes or {}, dims or {}))
+        except LoadError as error:
+            return Verdict("unverified", f"onnxruntime cannot load the original model: {error}.")
+        except RunError as error:
+            hint = "check the given inputs" if given else _REMEDY
+            return Verdict("unverified", f"onnxruntime cannot run the original model ({error}); {hint}.")
+
+        candidates = _seeded_candidates(original, candidate) if random else [candidate]
+        verdict = _judge_pairings(runtime, reference, candidates, cases)
+    sizes = {tuple(case.sizes.items()): case.sizes for case in cases if case.sizes}
+    return replace(verdict, sizes=tuple(sizes.values()))
+
+
+def _seeded_reference(original: ir.Model) -> ir.Model:
+    try:
+        return seeded(original)
+    except (ValueError, RuntimeError) as error:
+        raise LoadError(f"its graph is malformed ({type(error).__name__})") from error
+
+
+def _seeded_candidates(original: ir.Model, candidate: ir.Model) -> Iterable[ir.Model]:
+    try:
+        yield from islice(seeded_alike(original, candidate), _MOST_PAIRINGS + 1)
+    except (ValueError, RuntimeError):
+        yield candidate  # It is malformed, and onnxruntime will say how.
+
+
+def _judge_pairings(runtime: Runtime, original: ir.Model, candidates: Iterable[ir.Model], cases: list[Case]) -> Verdict:
+    """The candidates differ only in how their random operators are seeded, so one that agrees is enough."""
+    mismatches = []
+    for candidate in candidates:
+        verdict, case = _judge(runtime, original, candidate, cases)
+        if case is None:
+            return verdict
+        mismatches.append((verdict, candidate, case))
+    if len(mismatches) > _MOST_PAIRINGS:
+        return Verdict("unverified", "Too many random operators have lost their names to be paired and seeded alike.")
+
+    verdict, candidate, case = mismatches[0]
+    assert verdict.tensor is not None
+    first = _first_difference(runtime, original, candidate, case, verdict.tensor)
+    if first is None or first == verdict.tensor:
+        return verdict
+    return replace(verdict, tensor=first, reason=f"{verdict.reason[:-1]}; the first tensor to differ is {first!r}.")
+
+
+def _judge(runtime: Runtime, original: ir.Model, candidate: ir.Model, cases: list[Case]) -> tuple[Verdict, Case | None]:
+    """The verdict on the outputs, and the smallest case in which they differ."""
+    measured = []
+    for case in sorted(cases, key=_input_elements):
+        try:
+            actual = runtime.run(candidate, case.feed)
+        except RunError as error:
+            fails = "load the candidate" if isinstance(error, LoadError) else f"run the candidate{_at(case)}"
+            return Verdict("mismatch", f"onnxruntime cannot {fails}: {error}.", max_error=math.inf), None
+        measured.append((case, {name: deviation(result, actual[name]) for name, result in case.expected.items()}))
+    max_error = max((found.error for _, deviations in measured for found in deviations.values()), default=0.0)
+
+    gauge = NoiseGauge(runtime, original)
+    conclusive, conclusive_error, unstable = [], 0.0, None
+    for case, deviations in measured:
+        finding = gauge.first_finding(case.feed, case.expected, deviations)
+        if finding is None:
+            conclusive.append(case)
+            conclusive_error = max([conclusive_error, *(found.absolute for found in deviations.values())])
+        elif finding.is_fault:
+            return Verdict("mismatch", _describe(finding, case), finding.tensor, max_error), case
+        else:
+            unstable = finding.tensor
+
+    if not conclusive:
+        reason = f"Rounding alone changes the original's output {unstable!r} beyond comparison; {_REMEDY}."
+    elif blank := always_blank(original, conclusive):
+        reason = f"The original's output {blank!r} is empty or all NaN on every input that was tried; {_REMEDY}."
+    else:
+        return Verdict("verified", max_error=conclusive_error), None
+    return Verdict("unverified", reason, max_error=max_error), None
+
+
+def _first_difference(runtime: Runtime, original: ir.Model, candidate: ir.Model, case: Case, output: str) -> str | None:
+    """Run again with the tensors that both models name exposed, and find the first that differs beyond rounding."""
+    try:
+        ours = {value.name for node in original.graph for value in node.outputs}
+        shared = [name for name in names_leading_to(candidate, output) if name in ours]
+        if len(shared) < 2:
+            return None
+        original = exposing(original, shared)
+        expected = runtime.run(original, case.feed)
+        actual = runtime.run(exposing(candidate, shared), case.feed)
+    except (RunError, ValueError, RuntimeError):
+        return None
+    deviations = {name: deviation(expected[name], actual.pop(name)) for name in shared}
+    finding = NoiseGauge(runtime, original).first_finding(case.feed, expected, deviations)
+    return finding.tensor if finding and finding.is_fault else None
+
+
+def _describe(finding: Finding, case: Case) -> str:
+    rounding = f", where rounding moves it by {finding.noise.absolute:.2g}" if finding.noise.absolute else ""
+    return f"Output {finding.tensor!r} {finding.deviation.describe()}{_at(case)}{rounding}."
+
+
+def _at(case: Case) -> str:
+    return f" at {', '.join(f'{name}={size}' for name, size in case.sizes.items())}" if case.sizes else ""
+
+
+def _input_elements(case: Case) -> int:
+    return sum(value.size for value in case.feed.values() if isinstance(value, np.ndarray))

@@ -1,0 +1,184 @@
+"""Running models in onnxruntime, in a process of its own.
+
+A kernel that crashes on an invented input then costs one run and not the optimized model, and Ctrl-C never waits
+for native code.
+"""
+
+import atexit
+import os
+import pickle
+import re
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import onnx_ir as ir
+
+from eqfuse.egraph.errors import EqfuseError
+from eqfuse.files import save_model
+
+Tensors = dict[str, Any]
+"""Values by name: arrays, lists for sequences, dictionaries for maps and None for absent optionals."""
+
+SMALL_MODEL_BYTES = 16 << 20
+LOOP_SECONDS = 30.0
+"""How long one run of a model with a Loop may take, since an invented input may keep it from ending."""
+_RUN_SECONDS = 3600.0
+_MOST_THREADS = 4
+
+
+class RunError(EqfuseError):
+    """onnxruntime could not run a model on a feed. The message is a clause that says why."""
+
+
+class LoadError(RunError):
+    """onnxruntime could not load a model."""
+
+
+class RunTimeoutError(RunError):
+    """A run did not end."""
+
+
+class _Worker:
+    """The handle of one `worker.py` process."""
+
+    def __init__(self) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", str(Path(__file__).with_name("worker.py"))],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.DEVNULL,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )
+
+    @property
+    def alive(self) -> bool:
+        return self._process.poll() is None
+
+    def call(self, failure: type[RunError], method: str, *arguments: object) -> Any:
+        assert self._process.stdin and self._process.stdout
+        try:
+            pickle.dump((method, arguments), self._process.stdin, pickle.HIGHEST_PROTOCOL)
+            self._process.stdin.flush()
+            outcome, result = pickle.load(self._process.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            self.stop()
+            raise failure(f"onnxruntime crashed with exit status {self._process.returncode}") from None
+        if outcome != "done":
+            raise (RunTimeoutError if outcome == "timeout" else failure)(_gist(result))
+        return result
+
+    def stop(self) -> None:
+        self._process.kill()
+        with suppress(OSError), self._process:  # Closes the pipes and waits.
+            pass
+
+
+# Starting a worker takes longer than verifying a small model, so they are kept between comparisons.
+_idle_workers: list[_Worker] = []
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_idle_workers.clear)
+
+
+@atexit.register
+def _stop_idle_workers() -> None:
+    while _idle_workers:
+        _idle_workers.pop().stop()
+
+
+class Runtime:
+    """Runs models with onnxruntime's optimizations off, holding one session at a time."""
+
+    def __init__(self, *, replay_draws: bool) -> None:
+        """With `replay_draws` every run starts from a new session, the only way to rewind a random operator."""
+        self._replay_draws = replay_draws
+        self._worker: _Worker | None = None
+        self._files = ExitStack()
+        self._staged: ir.Model | None = None
+        self._source: bytes | str = b""
+        self._seconds = _RUN_SECONDS
+        self._loaded = False
+        self._loads = 0
+        self._ran_large_model = False
+
+    def __enter__(self) -> Self:
+        with suppress(IndexError):
+            self._worker = _idle_workers.pop()
+        return self
+
+    def __exit__(self, interruption: type[BaseException] | None, *_: object) -> None:
+        with self._files:
+            if self._worker is None:
+                return
+            if interruption or self._ran_large_model or not self._worker.alive:
+                self._worker.stop()
+                return
+            with suppress(RunError):
+                self._worker.call(RunError, "unload")
+                _idle_workers.append(self._worker)
+
+    def run(self, model: ir.Model, feed: Tensors) -> Tensors:
+        """The model's outputs by name. Raises RunError."""
+        if self._worker is None or not self._worker.alive:
+            self._worker, self._loaded = _Worker(), False
+        if model is not self._staged:
+            self._worker.call(LoadError, "unload")
+            self._stage(model)
+        if self._replay_draws or not self._loaded:
+            self._loads += 1
+            threads = 1 if isinstance(self._source, bytes) else min(os.cpu_count() or 1, _MOST_THREADS)
+            self._worker.call(LoadError, "load", self._source, self._loads << 20, threads)
+            self._loaded = True
+        if self._replay_draws:
+            # The second draw is the one compared, because a folded operator with its own seed gets the first right.
+            self._worker.call(RunError, "run", feed, self._seconds)
+        outputs: Tensors = self._worker.call(RunError, "run", feed, self._seconds)
+        return outputs
+
+    def _stage(self, model: ir.Model) -> None:
+        self._files.close()
+        self._staged, self._loaded = None, False
+        nodes = all_nodes(model)
+        try:
+            if _weight_bytes(model, nodes) <= SMALL_MODEL_BYTES and not _has_external_data(model, nodes):
+                self._source = ir.to_proto(model).SerializeToString()
+            else:
+                folder = self._files.enter_context(tempfile.TemporaryDirectory(prefix="eqfuse-verify-"))
+                self._source, self._ran_large_model = str(Path(folder, "model.onnx")), True
+                save_model(model, self._source)
+        except ir.serde.SerdeError as error:
+            raise LoadError(_gist(str(error.__cause__ or error))) from error
+        self._seconds = LOOP_SECONDS if any(node.op_type == "Loop" for node in nodes) else _RUN_SECONDS
+        self._staged = model
+
+
+def all_nodes(model: ir.Model) -> list[ir.Node]:
+    """The nodes of the main graph, of the functions and of all their subgraphs."""
+    bodies: list[ir.Graph | ir.Function] = [model.graph, *model.functions.values()]
+    return [node for body in bodies for node in body.all_nodes()]
+
+
+def _tensors(model: ir.Model, nodes: list[ir.Node]) -> list[ir.TensorProtocol]:
+    initializers = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    attributes = [a.value for node in nodes for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR]
+    return [tensor for tensor in initializers + attributes if tensor is not None]
+
+
+def _weight_bytes(model: ir.Model, nodes: list[ir.Node]) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(model, nodes) if tensor.dtype != ir.DataType.STRING)
+
+
+def _has_external_data(model: ir.Model, nodes: list[ir.Node]) -> bool:
+    return any(isinstance(tensor, ir.ExternalTensor) for tensor in _tensors(model, nodes))
+
+
+def _gist(message: str) -> str:
+    """An onnxruntime error as one clause, without its status code, source locations and C++ signatures."""
+    message = " ".join(message.split())
+    message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:", "", message)
+    message = re.sub(r"\S+\.(?:cc|h|cpp):\d+ (?:[^()]*\(.*?\)(?: const)?(?: \[with .*?\])? )?", "", message)
+    message = message.replace("Non-zero status code returned while running ", "").replace(" Status Message", "")
+    return (message if len(message) <= 400 else f"{message[:150]} ... {message[-245:]}").rstrip(". ")
