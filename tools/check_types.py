@@ -1,38 +1,13 @@
-"""Strict mypy on the source:  python tools/check_types.py [FILE_OR_FOLDER...]
-
-Four of the five source folders are installed inside `eqfuse` but kept beside it. mypy knows nothing of
-setuptools' `package-dir`, so `mypy -p eqfuse` would check one folder and report success. It runs here on a
-temporary tree of links, laid out as installed.
-"""
+"""Strict mypy on the source, laid out as installed:  python tools/check_types.py [FILE_OR_FOLDER...]"""
 
 import argparse
 import os
 import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 
-ROOT = Path(__file__).resolve().parents[1]
-
-
-def installed_layout(root: Path) -> dict[Path, Path]:
-    """Where each source file is installed, by its place in the repository. Both paths are relative."""
-    folders = tomllib.loads((root / "pyproject.toml").read_text())["tool"]["setuptools"]["package-dir"]
-    return {
-        file.relative_to(root): Path(*package.split("."), file.relative_to(root / folder))
-        for package, folder in folders.items()
-        for file in sorted((root / folder).rglob("*.py"))
-    }
-
-
-def link_tree(root: Path, tree: Path) -> dict[Path, Path]:
-    """Fill `tree` with links to the source files, and return the layout."""
-    layout = installed_layout(root)
-    for source, installed in layout.items():
-        (tree / installed).parent.mkdir(parents=True, exist_ok=True)
-        (tree / installed).symlink_to(root / source)
-    return layout
+from layout import ROOT, link_tree
 
 
 def is_within(file: Path, filters: list[Path]) -> bool:

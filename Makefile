@@ -1,0 +1,57 @@
+# Every target sets up the virtual environment that it needs. Only Python 3.11 or later is assumed.
+VENV ?= .venv
+EQFUSE_CORPUS ?= corpus
+export EQFUSE_CORPUS
+
+IS_RECENT := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 python; do \
+	$$p -c '$(IS_RECENT)' 2>/dev/null && echo $$p && break; done)
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
+
+.PHONY: help demo test lint format corpus bench clean
+.DELETE_ON_ERROR:
+
+help: ## List these targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+
+demo: $(VENV)/.has-eqfuse build/resnet50.onnx ## Optimize a ResNet-50, with no model download
+	$(BIN)/eqfuse optimize build/resnet50.onnx -o build/resnet50.fused.onnx
+
+test: $(VENV)/.has-dev ## Run the tests (ARGS go to pytest)
+	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -p no:benchmark $(ARGS)
+
+lint: $(VENV)/.has-dev ## Check style, formatting, types and imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/python tools/check_types.py
+	$(BIN)/python tools/check_imports.py
+
+format: $(VENV)/.has-dev ## Sort imports and format the code
+	$(BIN)/ruff check --select I --fix .
+	$(BIN)/ruff format .
+
+corpus: $(VENV)/.has-corpus ## Download and export real models into $EQFUSE_CORPUS (MODELS picks some)
+	$(BIN)/python benchmarks/corpus.py $(MODELS)
+
+bench: $(VENV)/.has-dev ## Run the benchmarks (ARGS go to pytest)
+	$(BIN)/python -m pytest benchmarks $(ARGS)
+
+clean: ## Remove build products and caches, but neither the environment nor the corpus
+	rm -rf build dist .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache
+
+build/resnet50.onnx: examples/demo.py | $(VENV)/.has-eqfuse
+	$(BIN)/python examples/demo.py $@
+
+# pip comes last into a new environment, so an interrupted set-up is done again.
+$(BIN)/pip:
+	@test -n "$(PYTHON)" || { echo "eqfuse needs Python 3.11 or later; name one with PYTHON=..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.has-eqfuse: pyproject.toml | $(BIN)/pip
+	$(INSTALL) .
+	@touch $@
+
+$(VENV)/.has-dev $(VENV)/.has-corpus: $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+	$(INSTALL) '.[$*]'
+	@touch $@ $(VENV)/.has-eqfuse

@@ -1,0 +1,112 @@
+"""Writing files whole or not at all: each is drafted beside its destination, then renamed into place."""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from eqfuse.egraph.errors import InputError
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Raise InputError unless `path` can be written, so that no work is done in vain. Leaves nothing behind."""
+    name, path = os.fspath(path), Path(path)
+    with _explaining_failure(path):
+        if name.endswith(os.sep) or path.is_dir():
+            raise InputError(f"Cannot write {name or path} because it names a folder; give a file name.")
+        if not path.parent.is_dir():
+            raise InputError(f"Cannot write {path} because there is no folder {path.parent}; create it first.")
+        if path.exists() and not os.access(path, os.W_OK):
+            raise InputError(f"Cannot write {path} because it is read-only; make it writable or choose another path.")
+        if not is_stream(path):
+            probe = _scratch_beside(path)
+            try:
+                probe.touch(exist_ok=False)
+            finally:
+                probe.unlink(missing_ok=True)
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    """Write `text` in UTF-8, atomically unless `path` is a device or a pipe."""
+    check_writable(path)
+    with replacing(Path(path)) as (file,):
+        file.write(text.encode())
+
+
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a device, a pipe or an open descriptor, which is written to and never replaced."""
+    return _descriptor(path) is not None or (path.exists() and not path.is_file())
+
+
+@contextmanager
+def replacing(path: Path, *companions: Path) -> Iterator[list[BinaryIO]]:
+    """Open drafts of `path` and its companions. If the block succeeds they all take their places; else none does."""
+    with _explaining_failure(path):
+        if is_stream(path):
+            with _open_stream(path) as stream:
+                yield [stream]
+            return
+        drafts = {target: _scratch_beside(target) for target in (path, *companions)}
+        try:
+            with ExitStack() as files:
+                yield [files.enter_context(draft.open("xb")) for draft in drafts.values()]
+            for target, draft in drafts.items():
+                if target.exists() and not target.is_symlink():
+                    with suppress(OSError):  # Some file systems have no modes.
+                        shutil.copymode(target, draft)
+            _commit(drafts, path)
+        finally:
+            for draft in drafts.values():
+                draft.unlink(missing_ok=True)
+
+
+def _commit(drafts: dict[Path, Path], main: Path) -> None:
+    """Renaming the main file decides the outcome. Its companions go first, and go back if it does not happen."""
+    backups = {target: _scratch_beside(target) for target in drafts if target != main}
+    try:
+        for target, backup in backups.items():
+            if os.path.lexists(target):
+                target.replace(backup)
+            drafts[target].replace(target)
+        drafts[main].replace(main)
+    finally:
+        # Ctrl-C can land between any two lines above, so ask the file system how far they got.
+        for target, backup in backups.items():
+            if not drafts[main].exists():
+                backup.unlink(missing_ok=True)
+            elif os.path.lexists(backup):
+                backup.replace(target)
+            elif not drafts[target].exists():
+                target.unlink()
+
+
+def _scratch_beside(path: Path) -> Path:
+    return path.with_name(f".eqfuse-{os.urandom(8).hex()}.tmp")
+
+
+def _descriptor(path: Path) -> int | None:
+    if numbered := re.fullmatch(r"/(?:dev|proc/self)/fd/(\d+)", str(path)):
+        return int(numbered[1])
+    return {"/dev/stdout": 1, "/dev/stderr": 2}.get(str(path))
+
+
+def _open_stream(path: Path) -> BinaryIO:
+    descriptor = _descriptor(path)
+    if descriptor is None:
+        return path.open("wb")
+    # Opened by name, a redirected stdout would be truncated, and later overwritten by what we print.
+    sys.stdout.flush()
+    return os.fdopen(descriptor, "wb", closefd=False)
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        cause = error.strerror or error
+        raise InputError(f"Cannot write {path} ({cause}); choose a writable place with enough space.") from error
