@@ -43,7 +43,7 @@ class Core:
         return Core(len(number), roots, list(range(len(choices))), costs, [c.size for c in choices], stores, reads)
 
     def keeping(self, kept: Sequence[int]) -> "Core":
-        """The same classes with only these choices, which are numbered anew in the given order."""
+        """The same classes with only these choices, which are in rising order and are numbered anew."""
         if len(kept) == len(self.costs):
             return self
         return Core(

@@ -7,6 +7,8 @@ from heapq import heappop, heappush
 from eqfuse.extract.core import Core
 from eqfuse.extract.problem import expired
 
+_ATTEMPTS = 6
+
 
 def derive(core: Core, weights: Sequence[float], banned: Collection[int] = ()) -> tuple[list[int], list[float]]:
     """For each class, the choice (or -1) that makes its heaviest path lightest, and the weight of that path.
@@ -64,7 +66,7 @@ def collect(core: Core, best: Sequence[int]) -> list[int] | None:
 
 
 def construct(
-    core: Core, weights: Sequence[float], best: Sequence[int], attempts: float, deadline: float | None
+    core: Core, weights: Sequence[float], best: Sequence[int], deadline: float | None, attempts: float = _ATTEMPTS
 ) -> list[int] | None:
     """A valid solution, starting from the derivation `best` under these weights.
 
@@ -109,3 +111,24 @@ def _clashes(core: Core, chosen: list[int]) -> list[tuple[int, int]]:
 def _rivals(core: Core, clashes: list[tuple[int, int]]) -> set[int]:
     winners = {winner for winner, _ in clashes}
     return {rival for winner in winners for stored in core.stores[winner] for rival in core.storers[stored]} - winners
+
+
+def heaviest_paths(core: Core, weights: Sequence[float]) -> list[float]:
+    """For each choice, a weight that no solution which needs it stays under: the way up to it, and on to a root."""
+    _, depths = derive(core, weights)
+    paths = [math.inf] * len(weights)
+    heights = [math.inf] * core.class_count
+    heap = [(0.0, root) for root in core.roots]
+    while heap:
+        height, current = heappop(heap)
+        if height > heights[current]:
+            continue
+        for choice in core.storers[current]:
+            if paths[choice] == math.inf:
+                above = height + weights[choice]
+                paths[choice] = above + max(map(depths.__getitem__, core.reads[choice]), default=0.0)
+                for read in core.reads[choice]:
+                    if above < heights[read]:
+                        heights[read] = above
+                        heappush(heap, (above, read))
+    return paths

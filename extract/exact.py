@@ -1,40 +1,40 @@
-"""Exact extraction: relax, discard choices by reduced cost, and solve what is left with HiGHS."""
+"""Exact extraction: relax, discard choices by reduced cost, and give what is left to HiGHS's branch and bound."""
 
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
-from eqfuse.extract.cycles import violated_cycles
-from eqfuse.extract.derivation import construct, derive
+from eqfuse.extract.cuts import violated_cuts
+from eqfuse.extract.derivation import construct, derive, heaviest_paths
 from eqfuse.extract.greedy import Groundwork, search_greedily
-from eqfuse.extract.highs import Floats, Outcome
+from eqfuse.extract.highs import Outcome
 from eqfuse.extract.improvement import improve
 from eqfuse.extract.incumbent import TOLERANCE, Incumbent
 from eqfuse.extract.problem import Problem, Solution, expired
-from eqfuse.extract.program import Mask, Program, Restriction
+from eqfuse.extract.program import Mask, Program
 from eqfuse.extract.solver import Solver
 
-_SCALED_COST = 2.0**20  # What the incumbent costs in the solver, whose absolute tolerances are near 1e-6.
+_SCALED_COST = 2.0**20  # About what the incumbent costs in the solver, whose absolute tolerances are near 1e-6.
 _ZERO = 1e-6
-_CUT_ROUNDS = 30
-_FIRST_CHOICES = 2_000
+_STALL_ROUNDS, _STALL_SHARE = 3, 0.05  # Cutting stops when so many rounds close less than this share of the gap.
+_FIRST_CHOICES = 500  # The first integer program has this many choices, and three for each one of the incumbent.
+_TIE_CHOICES = 20_000  # Among more choices than this, ties stay as they are.
 
 
 def exact(problem: Problem, starts: Iterable[Sequence[int]] = (), deadline: float | None = None) -> Solution:
     """The cheapest solution, or the best one found by `deadline`, which is a value of `time.monotonic()`.
 
-    It is never worse than `greedy` or any of `starts`. `limits_hit` names "time", or "solver" if HiGHS failed.
+    It is never worse than `greedy` or any of `starts`. `limits_hit` names "time", or "solver" if HiGHS gave up.
     """
     incumbent = Incumbent(problem, starts)
     groundwork = search_greedily(incumbent, deadline)
-    if groundwork is not None and not incumbent.proved:
+    if groundwork and (not incumbent.proved or (incumbent.size and len(groundwork.core.costs) <= _TIE_CHOICES)):
         with Solver(deadline) as solver:
             _Search(incumbent, groundwork, solver, deadline).run()
     solution = incumbent.solution(expired(deadline))
-    if solution.optimal or solution.limits_hit:
-        return solution
-    return Solution(solution.chosen, solution.cost, solution.lower_bound, optimal=False, limits_hit=("solver",))
+    return solution if solution.optimal or solution.limits_hit else replace(solution, limits_hit=("solver",))
 
 
 class _Search:
@@ -42,87 +42,121 @@ class _Search:
         self.incumbent = incumbent
         self.solver = solver
         self.deadline = deadline
-        self.core = groundwork.core
+        self.program = Program.of(groundwork.core, groundwork.spans)
         self.chosen = groundwork.chosen
-        self.program = Program(self.core, groundwork.spans)
-        self.costs = np.array(self.core.costs)
-        # No solution that holds a choice costs less than its floor.
-        self.floors = self.costs.copy()
+        # No solution that needs a choice costs less than its floor.
+        self.floors = groundwork.bound + np.array(groundwork.reduced_costs)
 
     def run(self) -> None:
-        if self._relax():
-            self._close_gap()
+        count = _FIRST_CHOICES + 3 * len(self.chosen)
+        while not self.incumbent.proved:
+            if not self._relax() or not (self.incumbent.proved or self._branch(count)):
+                return
+            count *= 3
+        self._break_ties()
 
     def _relax(self) -> bool:
-        for _ in range(_CUT_ROUNDS):
-            scale = self._scale()
-            restriction = self.program.restrict(self._with_incumbent(self._promising()), self.costs * scale)
-            outcome = self.solver.solve(restriction.model)
-            if outcome["duals"] is not None:
-                duals = np.zeros(len(restriction.rows))
-                duals[restriction.rows] = outcome["duals"] / scale
-                bound, reduced = self.program.lagrangian(self.costs, duals, restriction.columns)
-                self.incumbent.raise_bound(min(bound, self.incumbent.cost))
-                self.floors = np.maximum(self.floors, bound + np.maximum(reduced, 0))
+        """Solve the relaxation and add violated rows, while that pays. Returns whether HiGHS finished."""
+        bounds = []
+        while True:
+            self._shrink()
+            program, costs, scale = self.program, np.array(self.program.core.costs), self._scale()
+            outcome = self.solver.solve(program.relaxation(costs * scale))
+            if outcome["duals"] is None:
+                return False
+            bound, reduced = program.lagrangian(costs, outcome["duals"] / scale)
+            self.incumbent.raise_bound(min(bound, self.incumbent.cost))
             if outcome["status"] != "optimal":
                 return False
-            values = self._values(restriction, outcome)
-            if not self.program.forbid(violated_cycles(self.core, values)) or self.incumbent.proved:
-                break
-        self._round(values)
-        return True
+            program.basis = outcome["basis"]
+            self.floors = np.maximum(self.floors, bound + reduced)
+            values = _values(outcome, range(program.width))
+            self._round(values)
+            if self.incumbent.proved:
+                return True
 
-    def _close_gap(self) -> None:
-        count = _FIRST_CHOICES + 2 * len(self.chosen)
-        while not self.incumbent.proved:
-            choices = self._promising()
-            if choices.sum() > 2 * count:
+            bounds.append(bound)
+            gain = bound - bounds[-1 - _STALL_ROUNDS] if len(bounds) > _STALL_ROUNDS else math.inf
+            cuts = violated_cuts(program.core, values)
+            program.add_cuts(cuts)
+            if not cuts or gain <= _STALL_SHARE * (self.incumbent.cost - bound):
+                self.floors = np.maximum(self.floors, bound + np.array(heaviest_paths(program.core, reduced.tolist())))
+                return True
+
+    def _branch(self, count: int) -> bool:
+        """Solve the integer program over about `count` choices of low floor. Returns whether to go on."""
+        while True:
+            choices = self.floors < self.incumbent.cost - self.incumbent.margin
+            complete = choices.sum() <= 2 * count
+            if not complete:
                 choices[np.argsort(self.floors, kind="stable")[count:]] = False
-            choices = self._with_incumbent(choices)
+            program, chosen = self._restricted(choices)
             scale = self._scale()
-            restriction = self.program.restrict(choices, self.costs * scale)
-            model = restriction.model
-            model["integral"] = True
-            model["start"] = self.program.point(self.chosen)[restriction.columns]
-            model["options"] = {"mip_rel_gap": TOLERANCE / 4, "mip_abs_gap": 0.9 * self.incumbent.unit * scale}
-            outcome = self.solver.solve(model)
-            values = self._values(restriction, outcome)
-            cyclic = self.program.forbid(violated_cycles(self.core, values))
-            if values:
-                self._round(values)
-            outside = float(self.floors[~choices].min(initial=self.incumbent.cost))
-            self.incumbent.raise_bound(min(outside, outcome["bound"] / scale))
-            if outcome["status"] != "optimal":
-                return
-            if not cyclic:
-                if not (self._promising() & ~choices).any():
-                    return
-                count *= 4
+            gaps = {"mip_rel_gap": TOLERANCE / 4, "mip_abs_gap": 0.9 * self.incumbent.unit * scale}
+            outcome = self.solver.solve(program.integral(np.array(program.core.costs) * scale, chosen, gaps))
+            values = _values(outcome, np.flatnonzero(choices).tolist())
+            self._round(values)
+            # Beside a much dearer incumbent, the differences that matter now were lost in the solver's tolerances.
+            precise = self.incumbent.cost * scale > _SCALED_COST / 16
+            if precise:
+                outside = float(self.floors[~choices].min(initial=self.incumbent.cost))
+                self.incumbent.raise_bound(min(outside, outcome["bound"] / scale))
+            if self.incumbent.proved or outcome["status"] != "optimal":
+                return self.incumbent.proved
+            cuts = violated_cuts(self.program.core, values)
+            self.program.add_cuts(cuts)
+            if not cuts or not complete:
+                return not (complete and precise)
+
+    def _break_ties(self) -> None:
+        """Look for an equally cheap solution of smaller size, with one relaxation that also charges a little for size."""
+        choices = self._competitive()
+        program, chosen = self._restricted(choices)
+        size = program.core.price(chosen)[1]
+        if size <= 0 or not len(chosen) < program.width <= _TIE_CHOICES:
+            return
+        scale = self._scale()
+        weight = min(self.incumbent.unit * scale or math.inf, _SCALED_COST * 1e-5) / (size + 1)
+        costs = np.array(program.core.costs) * scale + weight * np.array(program.core.sizes)
+        self._round(_values(self.solver.solve(program.relaxation(costs)), np.flatnonzero(choices).tolist()))
 
     def _scale(self) -> float:
-        return 2.0 ** math.ceil(math.log2(_SCALED_COST / self.incumbent.cost))
+        """A power of two, so that scaling rounds nothing."""
+        return math.ldexp(_SCALED_COST, -max(math.frexp(self.incumbent.cost)[1], -1000))
 
-    def _promising(self) -> Mask:
-        return self.floors < self.incumbent.cost - self.incumbent.margin
+    def _competitive(self) -> Mask:
+        """The choices that may be part of a solution as cheap as the incumbent."""
+        return self.floors <= self.incumbent.cost * (1 + TOLERANCE)
 
-    def _with_incumbent(self, choices: Mask) -> Mask:
+    def _restricted(self, choices: Mask) -> tuple[Program, list[int]]:
+        """Add the incumbent to the mask, and return the program over it with the incumbent in its numbering."""
         choices[self.chosen] = True
-        return choices
+        return self.program.keeping(choices), (np.cumsum(choices) - 1)[self.chosen].tolist()
 
-    def _values(self, restriction: Restriction, outcome: Outcome) -> dict[int, float]:
-        if outcome["values"] is None:
-            return {}
-        choices = np.flatnonzero(restriction.columns[: len(self.costs)])
-        values = outcome["values"][: len(choices)]
-        return dict(zip(choices[values > _ZERO].tolist(), values[values > _ZERO].tolist(), strict=True))
+    def _shrink(self) -> None:
+        choices = self._competitive()
+        # One choice far dearer than the incumbent would spoil the scaling. A few of high floor do no harm.
+        if choices.mean() < 0.7 or max(self.program.core.costs) > 2 * self.incumbent.cost:
+            self.program, self.chosen = self._restricted(choices)
+            self.floors = self.floors[choices]
 
     def _round(self, values: dict[int, float]) -> None:
-        core = self.core.keeping(support := sorted({*values, *self.chosen}))
-        weights = [1 - min(values.get(choice, 0.0), 1.0) for choice in support]
+        """Build a solution from the choices that the solver likes best, and keep it if it is better."""
+        support = sorted({*values, *self.chosen})
+        core = self.program.core.keeping(support)
+        weights = [round(1 - values.get(choice, 0.0), 3) for choice in support]
         best, _ = derive(core, weights)
-        chosen = construct(core, weights, best, 6, self.deadline)
-        if chosen is not None:
+        chosen = construct(core, weights, best, self.deadline)
+        if chosen is not None and values:
             chosen = [support[choice] for choice in improve(core, chosen, weights, best, self.deadline)]
-            if self.core.price(chosen) < self.core.price(self.chosen):
+            if self.program.core.price(chosen) < self.program.core.price(self.chosen):
                 self.chosen = chosen
-                self.incumbent.offer(self.core.origins[choice] for choice in chosen)
+                self.incumbent.offer(self.program.core.origins[choice] for choice in chosen)
+
+
+def _values(outcome: Outcome, choices: Sequence[int]) -> dict[int, float]:
+    """Each x above 0, under the number that `choices` gives its column."""
+    if outcome["values"] is None:
+        return {}
+    values = outcome["values"][: len(choices)]
+    return {choices[column]: min(float(values[column]), 1.0) for column in np.flatnonzero(values > _ZERO).tolist()}

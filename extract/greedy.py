@@ -12,7 +12,6 @@ from eqfuse.extract.problem import Problem, Solution, expired
 from eqfuse.extract.simplification import simplify
 from eqfuse.extract.spans import Spans, find_spans
 
-_ATTEMPTS = 6  # At settling clashes between stores, once there is a solution to fall back on.
 _GRACE = 1.0  # Seconds past the deadline in which a first solution is still looked for.
 
 
@@ -22,7 +21,8 @@ class Groundwork:
 
     core: Core
     spans: Spans
-    reduced_costs: list[float]
+    bound: float
+    reduced_costs: list[float]  # A solution exceeds the bound by at least the sum of these.
     chosen: list[int]  # A solution of the core that is as good as the incumbent.
 
 
@@ -50,8 +50,10 @@ def search_greedily(incumbent: Incumbent, deadline: float | None) -> Groundwork 
 
     best, depths = derive(core, core.costs)
     incumbent.raise_bound(max((depths[root] for root in core.roots), default=0.0))
-    patience = deadline if solutions or deadline is None else deadline + _GRACE
-    first = construct(core, core.costs, best, _ATTEMPTS if solutions else math.inf, patience)
+    if solutions:
+        first = construct(core, core.costs, best, deadline)
+    else:
+        first = construct(core, core.costs, best, None if deadline is None else deadline + _GRACE, attempts=math.inf)
     if first is not None:
         solutions.append(first)
         incumbent.offer(core.origins[choice] for choice in first)
@@ -65,13 +67,13 @@ def search_greedily(incumbent: Incumbent, deadline: float | None) -> Groundwork 
     if late():
         return None
     best, _ = derive(core, reduced_costs)
-    second = construct(core, reduced_costs, best, _ATTEMPTS, deadline)
+    second = construct(core, reduced_costs, best, deadline)
     if second is not None:
         solutions.append(second)
 
     chosen = improve(core, min(solutions, key=core.price), reduced_costs, best, deadline)
     incumbent.offer(core.origins[choice] for choice in chosen)
-    return None if late() else Groundwork(core, spans, reduced_costs, chosen)
+    return None if late() else Groundwork(core, spans, bound, reduced_costs, chosen)
 
 
 def _translate(core: Core, origins: list[int]) -> list[int]:

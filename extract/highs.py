@@ -15,6 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Basis = NDArray[np.int8]  # The simplex status of each column, then of each row.
+
+BASIC = int(highspy.HighsBasisStatus.kBasic)
 
 
 class Model(TypedDict):
@@ -27,15 +30,16 @@ class Model(TypedDict):
     starts: NDArray[np.int32]
     columns: NDArray[np.int32]
     entries: Floats
-    integral: bool
-    start: Floats | None
-    options: dict[str, float | int | str | bool]
+    start: Floats | None  # A solution. A model that has one is an integer program, and any other is linear.
+    basis: Basis | None
+    options: dict[str, float | str]
 
 
 class Outcome(TypedDict):
     status: Literal["optimal", "time", "stopped"]
     values: Floats | None
     duals: Floats | None
+    basis: Basis | None
     bound: float  # Of an integer program.
 
 
@@ -43,7 +47,7 @@ def run(model: Model, seconds: float) -> Outcome:
     highs: Any = highspy.Highs()  # type: ignore[no-untyped-call, unused-ignore]
     for name, value in {"output_flag": False, "threads": 1, "time_limit": seconds, **model["options"]}.items():
         highs.setOptionValue(name, value)
-    width = len(model["costs"])
+    width, integral = len(model["costs"]), model["start"] is not None
     highs.passModel(
         width,
         len(model["row_lower"]),
@@ -59,10 +63,12 @@ def run(model: Model, seconds: float) -> Outcome:
         model["starts"],
         model["columns"],
         model["entries"],
-        np.full(width, model["integral"], np.int32),
+        np.full(width, integral, np.int32),
     )
     if model["start"] is not None:
         highs.setSolution(width, np.arange(width, dtype=np.int32), model["start"])
+    if model["basis"] is not None:
+        highs.setBasis(_highs_basis(model["basis"], width))
     highs.run()
 
     status, solution = highs.getModelStatus(), highs.getSolution()
@@ -71,8 +77,22 @@ def run(model: Model, seconds: float) -> Outcome:
         status="optimal" if optimal else "time" if late else "stopped",
         values=np.array(solution.col_value) if solution.value_valid else None,
         duals=np.array(solution.row_dual) if solution.dual_valid else None,
-        bound=highs.getInfo().mip_dual_bound if model["integral"] and (optimal or late) else -np.inf,
+        basis=_array_basis(highs.getBasis()) if optimal and not integral else None,
+        bound=highs.getInfo().mip_dual_bound if integral and (optimal or late) else -np.inf,
     )
+
+
+def _highs_basis(statuses: Basis, width: int) -> object:
+    kinds = {int(kind): kind for kind in highspy.HighsBasisStatus.__members__.values()}
+    listed = [kinds[status] for status in statuses.tolist()]
+    basis = highspy.HighsBasis()
+    basis.col_status, basis.row_status = listed[:width], listed[width:]
+    basis.alien = True  # Rows and columns have come and gone, so HiGHS may have to repair it.
+    return basis
+
+
+def _array_basis(basis: Any) -> Basis:
+    return np.fromiter(map(int, basis.col_status + basis.row_status), np.int8)
 
 
 def _serve() -> None:

@@ -40,7 +40,7 @@ class Solver:
     def solve(self, model: Model) -> Outcome:
         if self._remaining() <= 0:
             return _nothing(late=True)
-        small = len(model["entries"]) <= (_SMALL_INTEGRAL if model["integral"] else _SMALL_LINEAR)
+        small = len(model["entries"]) <= (_SMALL_LINEAR if model["start"] is None else _SMALL_INTEGRAL)
         if small and self._child is None:
             outcome = highs.run(model, min(self._remaining(), _MOMENT))
             # HiGHS also stops at once if the caller has used it on several threads. A new process has not.
@@ -96,4 +96,4 @@ def _search_path() -> str:
 
 
 def _nothing(late: bool) -> Outcome:
-    return Outcome(status="time" if late else "stopped", values=None, duals=None, bound=-math.inf)
+    return Outcome(status="time" if late else "stopped", values=None, duals=None, basis=None, bound=-math.inf)
