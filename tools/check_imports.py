@@ -14,7 +14,7 @@ LINT_IMPORTS = [sys.executable, "-c", "from importlinter.cli import lint_imports
 def check_imports(root: Path) -> int:
     with tempfile.TemporaryDirectory() as tree:
         link_tree(root, Path(tree))
-        return subprocess.run([*LINT_IMPORTS, "--no-cache", "--config", root / "pyproject.toml"], cwd=tree).returncode
+        return subprocess.run([*LINT_IMPORTS, "--no-cache", "--no-logo", root / "pyproject.toml"], cwd=tree).returncode
 
 
 if __name__ == "__main__":

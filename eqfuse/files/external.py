@@ -63,8 +63,9 @@ class DataFolder:
             return False
         folder = _real(self.folder)
         homes = [folder]
-        # A Hugging Face cache keeps REPO/snapshots/REVISION/FILE as a link to REPO/blobs/HASH.
-        homes += [parent.with_name("blobs") for parent in folder.parents if parent.name == "snapshots"]
+        # In a Hugging Face cache, CACHE/REPO/snapshots/REVISION/FILE leads to CACHE/REPO/blobs or to CACHE/blobs.
+        for repository in (parent.parent for parent in folder.parents if parent.name == "snapshots"):
+            homes += [repository / "blobs", repository.parent / "blobs"]
         if self.model_file is not None:
             homes.append(_real(self.model_file).parent)
         target = _real(folder / location)

@@ -163,6 +163,11 @@ def _check_node(node: onnx.NodeProto, source: str) -> None:
     for attribute in node.attribute:
         if attribute.type == onnx.AttributeProto.UNDEFINED and not attribute.ref_attr_name:
             raise InputError(f"{source} has a {node.op_type} whose attribute {attribute.name!r} has no type; {_AGAIN}.")
+        if attribute.type == onnx.AttributeProto.TENSORS and any(tensor.external_data for tensor in attribute.tensors):
+            raise InputError(
+                f"{source} keeps the list of tensors {attribute.name!r} in external data, which is not supported; "
+                "save it without convert_attribute."
+            )
 
 
 def _stable_order(nodes: list[onnx.NodeProto], needs: list[list[int]], source: str) -> list[int]:

@@ -33,7 +33,9 @@ def tensor_messages(body: Body) -> Iterator[onnx.TensorProto]:
     if isinstance(body, onnx.GraphProto):
         yield from body.initializer
     for node in body.node:
-        yield from (attribute.t for attribute in node.attribute if attribute.HasField("t"))
+        for attribute in node.attribute:
+            if attribute.type == onnx.AttributeProto.TENSOR and not attribute.ref_attr_name:
+                yield attribute.t
 
 
 class Slot(NamedTuple):
