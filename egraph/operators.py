@@ -1,7 +1,8 @@
 """The operator table: all that is known about each ONNX operator. Whatever is not here is opaque."""
 
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, Flag, auto
+from typing import Any
 
 
 class Kind(Enum):
@@ -15,6 +16,51 @@ class Kind(Enum):
     HOST = "host"  # arithmetic on shapes
     CONSTANT = "constant"  # known ahead of time, but too large to store
 
+    @property
+    def fuses(self) -> bool:
+        """Whether a node of this kind can share a kernel at all."""
+        return self not in (Kind.OPAQUE, Kind.HOST, Kind.CONSTANT)
+
+
+class Form(Enum):
+    """Which elements of its operands an operator combines: what a target needs in order to tile it."""
+
+    PLAIN = auto()
+    # Cube operators
+    MATMUL = auto()
+    CONV = auto()
+    CONV_TRANSPOSE = auto()
+    EINSUM = auto()
+    ATTENTION = auto()
+    # Elementwise operators
+    POWER = auto()  # a small whole exponent takes only multiplications
+    ROTARY = auto()  # looks positions up in its tables
+    DEQUANTISE = auto()
+    # Reductions. The plain ones run over `axes`, or over `axis`.
+    TRAILING = auto()  # over `axis` and all after it
+    SPATIAL = auto()  # over all axes after the channels
+    GROUPS = auto()  # over groups of channels and all axes after them
+    WINDOW = auto()
+    # Data movement
+    PERMUTE = auto()
+    SELECT = auto()  # regular parts of its operand
+    JOIN = auto()  # its operands become parts of the result
+    BROADCAST = auto()
+    REPEAT = auto()
+    LOOKUP = auto()
+
+
+class Stage(Flag):
+    """What a cube unit can do to a result on its way out, without a vector unit."""
+
+    NONE = 0
+    BIAS = auto()  # add a value per channel
+    SCALE = auto()  # multiply an integer result by a value per channel
+    CONVERT = auto()
+    RECTIFY = auto()
+    CLIP = auto()
+    COMBINE = auto()  # add or subtract a whole tensor
+
 
 @dataclass(frozen=True, slots=True)
 class Operator:
@@ -26,49 +72,80 @@ class Operator:
     predicate: bool = False  # its result is boolean
     random: bool = False
     folds: bool = True  # may be computed ahead of time
+    form: Form = Form.PLAIN
+    stage: Stage = Stage.NONE
+    data: int | None = None  # how many of its inputs are data, if the rest only describe shapes
+    weights: int = 1  # which input of a cube operator is the second factor
+    sweeps: int = 0  # how often a norm reduces each row before it rescales it
 
 
-def _rows(kind: Kind, names: str, work: float = 0, **traits: bool) -> list[Operator]:
+def _rows(kind: Kind, names: str, work: float = 0, **traits: Any) -> list[Operator]:
     return [Operator(name, kind, work, **traits) for name in names.split()]
 
 
-def _pointwise(names: str, work: float, **traits: bool) -> list[Operator]:
+def _pointwise(names: str, work: float, **traits: Any) -> list[Operator]:
     return _rows(Kind.ELEMENTWISE, names, work, broadcasts=True, **traits)
 
 
 OPERATORS = {
     operator.name: operator
     for operator in [
-        *_rows(Kind.CUBE, "Conv ConvTranspose MatMul Gemm Einsum Attention"),
-        *_rows(Kind.CUBE, "MatMulInteger ConvInteger QLinearMatMul QLinearConv"),
-        *_pointwise("Add Mul Sum Max Min", 1, commutative=True),
+        *_rows(Kind.CUBE, "MatMul Gemm MatMulInteger", form=Form.MATMUL),
+        *_rows(Kind.CUBE, "Conv ConvInteger", form=Form.CONV),
+        *_rows(Kind.CUBE, "QLinearMatMul", form=Form.MATMUL, weights=3),
+        *_rows(Kind.CUBE, "QLinearConv", form=Form.CONV, weights=3),
+        *_rows(Kind.CUBE, "ConvTranspose", form=Form.CONV_TRANSPOSE),
+        *_rows(Kind.CUBE, "Einsum", form=Form.EINSUM),
+        *_rows(Kind.CUBE, "Attention", form=Form.ATTENTION),
+        *_pointwise("Add", 1, commutative=True, stage=Stage.BIAS | Stage.COMBINE),
+        *_pointwise("Mul", 1, commutative=True, stage=Stage.SCALE),
+        *_pointwise("Sum Max Min", 1, commutative=True),
         *_pointwise("And Or Xor Equal", 1, commutative=True, predicate=True),
         *_pointwise("Not Less LessOrEqual Greater GreaterOrEqual IsNaN IsInf", 1, predicate=True),
-        *_pointwise("Sub Neg Abs Relu LeakyRelu Cast Floor Ceil Round", 1),
+        *_pointwise("Neg Abs Floor Ceil Round", 1),
+        *_pointwise("Sub", 1, stage=Stage.COMBINE),
+        *_pointwise("Cast", 1, stage=Stage.CONVERT),
+        *_pointwise("Relu LeakyRelu", 1, stage=Stage.RECTIFY),
+        *_pointwise("PRelu", 4, stage=Stage.RECTIFY),
+        *_pointwise("Clip", 2, stage=Stage.CLIP),
         *_pointwise("BitwiseAnd BitwiseOr BitwiseXor BitwiseNot BitShift", 1),
-        *_pointwise("Div Reciprocal Sqrt Exp Log Where Clip Mean ThresholdedRelu", 2),
-        *_pointwise("PRelu Sign Softsign HardSigmoid Mod", 4),
-        *_pointwise("HardSwish Pow", 5),
+        *_pointwise("Div Reciprocal Sqrt Exp Log Where Mean ThresholdedRelu", 2),
+        *_pointwise("Sign Softsign HardSigmoid Mod", 4),
+        *_pointwise("HardSwish", 5),
+        *_pointwise("Pow", 5, form=Form.POWER),
         *_pointwise("Sigmoid Softplus Elu Selu Celu", 6),
         *_pointwise("Swish", 7),
         *_pointwise("Tanh", 8),
-        *_pointwise("Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh", 14),
+        *_pointwise("Erf Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh", 12),
         *_pointwise("Mish", 15),
-        *_pointwise("Gelu", 18),
+        *_pointwise("Gelu", 16),
         *_rows(Kind.ELEMENTWISE, "BatchNormalization", 2),
-        *_rows(Kind.ELEMENTWISE, "RotaryEmbedding", 3),
+        *_rows(Kind.ELEMENTWISE, "RotaryEmbedding", 3, form=Form.ROTARY),
         # Folding these would turn a quantised model into a float one.
-        *_rows(Kind.ELEMENTWISE, "QuantizeLinear DequantizeLinear", 3, folds=False),
+        *_rows(Kind.ELEMENTWISE, "QuantizeLinear", 3, folds=False, stage=Stage.CONVERT),
+        *_rows(Kind.ELEMENTWISE, "DequantizeLinear", 3, folds=False, stage=Stage.CONVERT, form=Form.DEQUANTISE),
         *_rows(Kind.REDUCTION, "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd", 1),
         *_rows(Kind.REDUCTION, "ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ArgMax ArgMin", 2),
         *_rows(Kind.REDUCTION, "ReduceLogSumExp", 5),
-        *_rows(Kind.REDUCTION, "GlobalAveragePool GlobalMaxPool MaxPool AveragePool", 1),
-        *_rows(Kind.REDUCTION, "Softmax LogSoftmax", 7),
-        *_rows(Kind.REDUCTION, "LayerNormalization InstanceNormalization GroupNormalization", 8),
-        *_rows(Kind.REDUCTION, "RMSNormalization", 5),
-        *_rows(Kind.VIEW, "Reshape Flatten Squeeze Unsqueeze Identity Dropout"),
-        *_rows(Kind.MOVEMENT, "Transpose Concat Split Slice Gather Expand Tile Pad"),
-        *_rows(Kind.OPAQUE, "Shape Size Range ConstantOfShape"),
+        *_rows(Kind.REDUCTION, "GlobalAveragePool GlobalMaxPool", 1, form=Form.SPATIAL),
+        *_rows(Kind.REDUCTION, "MaxPool AveragePool", 1, form=Form.WINDOW),
+        *_rows(Kind.REDUCTION, "Softmax", 7, sweeps=2),
+        *_rows(Kind.REDUCTION, "LogSoftmax", 6, sweeps=2),
+        # A scale and a bias take one more instruction each.
+        *_rows(Kind.REDUCTION, "LayerNormalization", 5, form=Form.TRAILING, sweeps=2),
+        *_rows(Kind.REDUCTION, "InstanceNormalization", 5, form=Form.SPATIAL, sweeps=2),
+        *_rows(Kind.REDUCTION, "GroupNormalization", 5, form=Form.GROUPS, sweeps=2),
+        *_rows(Kind.REDUCTION, "RMSNormalization", 3, form=Form.TRAILING, sweeps=1),
+        *_rows(Kind.VIEW, "Reshape Flatten Squeeze Unsqueeze Identity Dropout", data=1),
+        *_rows(Kind.MOVEMENT, "Transpose", form=Form.PERMUTE),
+        *_rows(Kind.MOVEMENT, "Split Slice", form=Form.SELECT, data=1),
+        *_rows(Kind.MOVEMENT, "Concat", form=Form.JOIN),
+        *_rows(Kind.MOVEMENT, "Pad", form=Form.JOIN, data=1),
+        *_rows(Kind.MOVEMENT, "Expand", form=Form.BROADCAST, data=1),
+        *_rows(Kind.MOVEMENT, "Tile", form=Form.REPEAT, data=1),
+        *_rows(Kind.MOVEMENT, "Gather", form=Form.LOOKUP),
+        *_rows(Kind.OPAQUE, "Shape Size", data=0),
+        *_rows(Kind.OPAQUE, "Range ConstantOfShape"),
         *_rows(Kind.OPAQUE, "RandomNormal RandomUniform RandomNormalLike RandomUniformLike", random=True, folds=False),
         *_rows(Kind.OPAQUE, "Bernoulli Multinomial", random=True, folds=False),
     ]

@@ -1,0 +1,136 @@
+"""Attention as one kernel: a tile of queries meets the keys a tile at a time, so the scores are never stored."""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from eqfuse.backends.ascend.chip import ACCUMULATOR, CUBE_SIDE, Chip, Core
+from eqfuse.backends.ascend.effort import fold_cycles, sweep_cycles
+from eqfuse.backends.ascend.products import block_depth, round_up
+from eqfuse.backends.ascend.timing import memory_time, overlapped, priced
+from eqfuse.backends.members import Member, Width, rows_over
+from eqfuse.backends.transfers import Transfers
+from eqfuse.egraph.building import build, placeholder
+from eqfuse.egraph.kernels import Kernel, Price
+from eqfuse.egraph.operators import OPERATORS
+
+_SIDES = (16, 32, 64, 128, 256, 512)
+_SOFTMAX = OPERATORS["Softmax"]
+
+
+class Heads(NamedTuple):
+    number: int  # over the whole batch
+    queries: int
+    keys: int
+    depth: int  # of a query and a key
+    value_depth: int
+    size: float  # bytes of an element
+    masked: bool
+
+
+class Blocking(NamedTuple):
+    queries: int
+    keys: int
+    cores: int
+    spread: float  # how many cores' worth of work runs at once
+    cube_us: float
+    vector_us: float
+    reloaded: float
+    ub_bytes: int
+    l0c_bytes: int
+
+
+def heads_of(member: Member, width: Width) -> Heads:
+    node = member.node
+    q, k, v = (value.sizes for value in member.reads[:3])
+    if len(q) == 4:
+        sizes = q[0] * q[1], q[2], k[2], q[3], v[3]
+    else:
+        heads = node["q_num_heads"]
+        sizes = q[0] * heads, q[1], k[1], q[2] // heads, v[2] // node["kv_num_heads"]
+    number, queries, keys, depth, value_depth = (max(size, 1) for size in sizes)
+    masked = node.input(3) is not None or bool(node.op.attrs.get("is_causal"))
+    return Heads(number, queries, keys, depth, value_depth, width(member.reads[0].dtype), masked)
+
+
+def blockings(heads: Heads, chip: Chip) -> list[Blocking]:
+    """The tiles that fit. There are none on a chip without the kernel, or for a type that its cube lacks."""
+    if not chip.attention_kernel or heads.size > (4 if chip.fp32_cube else 2):
+        return []
+    sides = [{min(side, round_up(length, CUBE_SIDE)) for side in _SIDES} for length in (heads.queries, heads.keys)]
+    return [found for queries in sorted(sides[0]) for found in _with_queries(heads, chip, queries, sorted(sides[1]))]
+
+
+def _with_queries(heads: Heads, chip: Chip, queries: int, key_sides: list[int]) -> Iterator[Blocking]:
+    size, tuning = heads.size, chip.tuning
+    depths = round_up(heads.depth, block_depth(size)) + round_up(heads.value_depth, CUBE_SIDE)
+    down = -(-heads.queries // queries)
+    tiles = heads.number * down
+    waves = -(-tiles // chip.cube_cores)
+    for keys in key_sides:
+        l0c = queries * (keys + heads.value_depth) * ACCUMULATOR
+        l1 = (queries * (heads.depth + keys) + 2 * keys * depths) * size
+        # Two tiles of scores, one of the mask, and the running result.
+        ub = math.ceil(queries * (keys * size * (2 + heads.masked) + heads.value_depth * ACCUMULATOR))
+        l0 = max(queries, keys) * block_depth(size) * size
+        if l0c > chip.l0c_bytes or l1 > chip.l1_bytes or ub > chip.ub_bytes or l0 > min(chip.l0a_bytes, chip.l0b_bytes):
+            return
+        steps = waves * -(-heads.keys // keys)
+        macs = CUBE_SIDE * CUBE_SIDE * block_depth(size) * tuning.cube_efficiency
+        feeding = size * ((heads.depth + keys) * queries / chip.l0a_rate + keys * depths / chip.l0b_rate)
+        cube = max(queries * keys * depths / macs, feeding) + 2 * tuning.issue_cycles
+        rows = min(queries, heads.queries)
+        work = _SOFTMAX.work + 1 + heads.masked  # with the scale
+        vector = (
+            (work - _SOFTMAX.sweeps) * sweep_cycles(chip, rows * keys, size)
+            + _SOFTMAX.sweeps * fold_cycles(chip, rows_over((rows, keys), (1,)), size)
+            + 2 * sweep_cycles(chip, rows * heads.value_depth, ACCUMULATOR)  # rescale the result, and add to it
+            + (work + 2) * tuning.issue_cycles
+        )
+        reloaded = heads.number * (down - 1) * heads.keys * (heads.depth + heads.value_depth) * size
+        if chip.core is Core.SEPARATED:
+            # Scores, weights and partial results cross between the two kinds of core through L2.
+            reloaded += steps / waves * tiles * rows * (4 * keys + 2 * heads.value_depth) * size
+            vector *= chip.cube_cores / chip.vector_cores
+        else:
+            vector += l0c / chip.l0c_rate
+        times = steps * cube / chip.mhz, steps * vector / chip.mhz
+        yield Blocking(queries, keys, min(tiles, chip.cube_cores), tiles / waves, *times, reloaded, ub, l0c)
+
+
+def price_attention(chip: Chip, options: list[Blocking], moved: Transfers, waste: float) -> Price:
+    timed = []
+    for option in options:
+        memory = memory_time(chip, chip.cube_load_rate * option.spread, moved.total + waste, again=option.reloaded)
+        times = option.cube_us, option.vector_us, memory
+        timed.append((overlapped(chip, max(times), sum(times), True), times, option))
+    busy, times, best = min(timed)
+    return priced(
+        chip.tuning.cube_launch_us,
+        busy,
+        dict(zip(("cube", "vector", "memory"), times, strict=True)),
+        moved.total,
+        tile=[best.queries, best.keys],
+        cores=best.cores,
+        double_buffered=True,
+        ub_bytes=best.ub_bytes,
+        l0c_bytes=best.l0c_bytes,
+        bytes_read=moved.read,
+        bytes_written=moved.written,
+        bytes_reloaded=round(best.reloaded),
+    )
+
+
+def written_out(member: Member, heads: Heads) -> list[Kernel]:
+    """The kernels that run an Attention node where it cannot be one."""
+    dtype = member.reads[0].dtype
+    q = placeholder(dtype, (heads.number, heads.queries, heads.depth))
+    k = placeholder(dtype, (heads.number, heads.depth, heads.keys))
+    v = placeholder(dtype, (heads.number, heads.keys, heads.value_depth))
+    nodes = [build("MatMul", q, k)]
+    nodes.append(build("Mul", nodes[-1].output, placeholder(dtype, ())))
+    if heads.masked:
+        nodes.append(build("Add", nodes[-1].output, placeholder(dtype, (heads.queries, heads.keys))))
+    nodes.append(build("Softmax", nodes[-1].output))
+    nodes.append(build("MatMul", nodes[-1].output, v))
+    return [Kernel.of([node], node.outputs) for node in nodes]

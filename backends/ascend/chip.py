@@ -1,0 +1,87 @@
+"""A chip: the figures that its maker publishes, and the parameters that are fitted to measurements."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import NamedTuple
+
+BLOCK = 32  # bytes: the unit of every transfer, and the depth of a cube block
+CUBE_SIDE = 16  # rows and columns of a cube block
+ACCUMULATOR = 4  # bytes of an element in L0C
+
+
+class Core(StrEnum):
+    """Where a cube unit's result can go."""
+
+    COUPLED = "coupled"  # to UB, where the vector unit works on it
+    SEPARATED = "separated"  # only through FixPipe, to global memory
+    BOTH = "both"  # through FixPipe, also to UB
+
+    @property
+    def description(self) -> str:
+        return "coupled with FixPipe" if self is Core.BOTH else self.value
+
+
+class Range(NamedTuple):
+    """The values that a parameter can physically have, and the one that is assumed before any measurement."""
+
+    low: float
+    guess: float
+    high: float
+
+
+def _fitted(ideal: float, low: float, guess: float, high: float) -> float:
+    return field(default=ideal, metadata={"range": Range(low, guess, high)})
+
+
+@dataclass(frozen=True, slots=True)
+class Tuning:
+    """What `calibrate` fits. Rates are shares of the chip's own figures, so they carry over to a sibling.
+
+    The defaults are an ideal chip, on which a kernel takes one microsecond plus the time of its busiest pipe.
+    """
+
+    launch_us: float = _fitted(1, 0.1, 1.4, 50)  # a vector kernel on one core
+    core_launch_us: float = _fitted(0, 0, 0.08, 5)  # each further core of it
+    cube_launch_us: float = _fitted(1, 0.1, 4, 50)
+    memory_efficiency: float = _fitted(1, 0.05, 0.8, 1.5)
+    l2_efficiency: float = _fitted(1, 0.05, 0.6, 1.5)
+    l2_share: float = _fitted(0, 0, 0.5, 4)  # a kernel's bytes that stay in L2, as a share of its size
+    weight_hits: float = _fitted(0, 0, 0.5, 1)  # the share of weights that can be among those
+    reload_misses: float = _fitted(0, 0, 0.1, 1)  # the share of repeated loads that miss, when operands overflow L2
+    burst_bytes: float = _fitted(0, 0, 16, 1024)  # what starting one run of a strided transfer is worth
+    cube_efficiency: float = _fitted(1, 0.05, 0.8, 1.2)
+    vector_efficiency: float = _fitted(1, 0.05, 0.5, 1.2)
+    issue_cycles: float = _fitted(0, 0, 20, 500)  # starting one instruction on one tile
+    row_cycles: float = _fitted(0, 0, 50, 1000)  # collapsing a vector to one number
+    shuffle_cycles: float = _fitted(0, 0, 8, 200)  # rearranging the elements of one vector
+    scalar_cycles: float = _fitted(1, 0.1, 4, 100)  # one element on the scalar unit
+    serial_share: float = _fitted(0, 0, 0.2, 1)  # how much of the other pipes' time the busiest fails to hide
+
+
+@dataclass(frozen=True, slots=True)
+class Chip:
+    """Buffers but L2 are per core. Rates are in bytes per cycle and core."""
+
+    name: str
+    product: str
+    core: Core
+    cube_cores: int
+    vector_cores: int  # those that run a vector kernel
+    mhz: float
+    l0a_bytes: int
+    l0b_bytes: int
+    l0c_bytes: int
+    l1_bytes: int
+    ub_bytes: int
+    l2_bytes: int
+    vector_bytes: int  # what one vector instruction handles in a cycle
+    memory_gbps: float  # global memory, for the whole chip
+    cube_load_rate: float  # L2 to L1
+    vector_load_rate: float  # L2 to UB
+    l0a_rate: float  # L1 to L0A
+    l0b_rate: float  # L1 to L0B
+    l0c_rate: float  # out of L0C
+    fp32_cube: bool
+    attention_kernel: bool  # whether Attention can be one kernel; every other named operator always is
+    tuning: Tuning = Tuning()
+    calibration: str = "not calibrated"  # where the tuning comes from

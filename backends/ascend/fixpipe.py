@@ -1,0 +1,82 @@
+"""What a cube unit does to its result by itself: the bias in L0C, and FixPipe's stages where it has them."""
+
+from eqfuse.backends.ascend.chip import Core
+from eqfuse.backends.ascend.products import channels
+from eqfuse.backends.members import Member
+from eqfuse.backends.template import Outline
+from eqfuse.egraph.operators import Form, Kind, Stage
+from eqfuse.egraph.terms import Refusal, Value
+
+# Plain integers, because arithmetic on flags is slow.
+_BIAS, _SCALE, _COMBINE = Stage.BIAS.value, Stage.SCALE.value, Stage.COMBINE.value
+_FIXPIPE = (Stage.BIAS | Stage.SCALE | Stage.CONVERT | Stage.RECTIFY).value
+_STAGES = {Core.COUPLED: _BIAS, Core.SEPARATED: _FIXPIPE, Core.BOTH: _FIXPIPE | Stage.CLIP.value | _COMBINE}
+_ACTIVATIONS = (Stage.RECTIFY | Stage.CLIP).value
+
+
+def absorbed(core: Core, cube: Member, found: Outline, with_bias: bool = True) -> dict[Member, Stage]:
+    """The members that need no vector unit, and the stage that runs each. A result passes each stage once."""
+    has_bias = len(cube.node.inputs) > 2 * cube.operator.weights + (cube.operator.weights > 1) * 2
+    left = _STAGES[core] & ~(_BIAS * (has_bias or not with_bias))
+    if not cube.writes[0].dtype.is_integer():
+        left &= ~_SCALE
+    ahead = {cube.writes[0]: left}  # the stages that each value can still pass
+    stages = {}
+    for member in found.members:
+        inside = [value for value in member.reads if value in ahead]
+        if len(inside) != 1:
+            continue
+        left = ahead[inside[0]]
+        if member.kind is Kind.VIEW:
+            ahead[member.writes[0]] = left
+        elif member.form is Form.SELECT or (member.form is Form.PERMUTE and not member.turns):
+            # A strided store. Channels are no longer where the bias and the scale expect them.
+            ahead.update(dict.fromkeys(member.writes, left & ~(_BIAS | _SCALE)))
+        elif stage := member.operator.stage.value & left:
+            others = [value for value in member.reads if value is not inside[0]]
+            if stage & _BIAS:
+                stage = _BIAS if others and _channels_of(others[0], member) == channels(cube) else stage & ~_BIAS
+            if stage and found.computed.isdisjoint(others) and (stage == _COMBINE or all(map(_is_vector, others))):
+                stages[member] = Stage(stage)
+                spent = _ACTIVATIONS if stage & _ACTIVATIONS else stage
+                ahead[member.writes[0]] = left & ~(spent | _BIAS | (_SCALE if stage & _ACTIVATIONS else 0))
+    return stages
+
+
+def beyond_fixpipe(cube: Member, found: Outline) -> Refusal | None:
+    """Why a separated core cannot run these members, nor any kernel that has them all."""
+    arithmetic = []
+    for member in found.members:
+        if member.kind is Kind.ELEMENTWISE:
+            if not member.operator.stage.value & _FIXPIPE or (
+                member.operator.broadcasts and sum(not _is_vector(value) for value in member.reads) > 1
+            ):
+                return needs_vector_core(member, cube)
+            arithmetic.append(member)
+        elif member.turns or member.form in (Form.JOIN, Form.LOOKUP):
+            if member.form is Form.LOOKUP or member.writes[0] in found.frames:
+                return needs_vector_core(member, cube)
+    if following := [member for member in arithmetic if member.writes[0] in found.frames]:
+        stages = absorbed(Core.SEPARATED, cube, found)
+        for member in following:
+            if member not in stages:
+                return needs_vector_core(member, cube)
+    return None
+
+
+def needs_vector_core(member: Member, cube: Member) -> Refusal:
+    return Refusal(f"FixPipe cannot run {member.node.name} there, and {cube.node.name}'s core has no vector unit")
+
+
+def _is_vector(value: Value) -> bool:
+    return value.elements == max(value.sizes, default=1)
+
+
+def _channels_of(vector: Value, member: Member) -> tuple[int, int]:
+    """The length of a broadcast vector, and how many elements of the result lie between its entries."""
+    stride = 1
+    for own, whole in zip(reversed(vector.sizes), reversed(member.writes[0].sizes), strict=False):
+        if own != 1:
+            return own, stride
+        stride *= whole
+    return 1, 1

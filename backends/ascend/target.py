@@ -1,0 +1,145 @@
+"""The Ascend target: which kernels a chip can run, and their predicted time."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import lru_cache, partial
+
+from onnx_ir import DataType
+
+from eqfuse.backends.ascend.attention import blockings, heads_of, price_attention, written_out
+from eqfuse.backends.ascend.chip import Chip, Core
+from eqfuse.backends.ascend.cube import NO_BUFFERS, epilogue, price_product
+from eqfuse.backends.ascend.effort import Effort, effort
+from eqfuse.backends.ascend.fixpipe import beyond_fixpipe
+from eqfuse.backends.ascend.products import product_of
+from eqfuse.backends.ascend.tiling import tilings
+from eqfuse.backends.ascend.vector import held_elements, price_vector
+from eqfuse.backends.members import REMEMBERED, Member, Members, Width
+from eqfuse.backends.template import Outline, factors, integer_factors, outline, unfinished
+from eqfuse.backends.transfers import Transfers, transfers
+from eqfuse.egraph.constants import itemsize
+from eqfuse.egraph.errors import unknown_name
+from eqfuse.egraph.kernels import Kernel, Price
+from eqfuse.egraph.operators import Form, Kind
+from eqfuse.egraph.terms import Refusal
+
+HOST_US = 0.001  # not 0, so that needless shape arithmetic still loses
+
+
+def _halved(dtype: DataType) -> float:
+    return 2 if dtype == DataType.FLOAT else itemsize(dtype)
+
+
+PRECISIONS: dict[str, Width] = {"fp16": _halved, "keep": itemsize}
+
+
+def width_of(precision: str) -> Width:
+    if precision not in PRECISIONS:
+        raise unknown_name("precision", precision, PRECISIONS, f"use {' or '.join(PRECISIONS)}")
+    return PRECISIONS[precision]
+
+
+class Ascend:
+    """Prices kernels on `chip`. With precision "fp16", fp32 tensors are priced as fp16, which is how ATC runs them."""
+
+    unit = "us"
+
+    def __init__(self, chip: Chip, precision: str = "fp16") -> None:
+        self.chip = chip
+        self.name = chip.name
+        self.precision = precision
+        self._width = width_of(precision)
+        self._members = Members(self._width)
+        self._effort = lru_cache(REMEMBERED)(partial(effort, chip=chip, width=self._width))
+        self._product = lru_cache(REMEMBERED)(product_of)
+        self._tilings = lru_cache(REMEMBERED)(partial(tilings, chip=chip))
+        self._blockings = lru_cache(REMEMBERED)(partial(blockings, chip=chip))
+
+    def __reduce__(self) -> tuple[type["Ascend"], tuple[Chip, str]]:
+        return type(self), (self.chip, self.precision)
+
+    def __repr__(self) -> str:
+        return f"Ascend({self.name}, precision={self.precision!r})"
+
+    def may_grow(self, kernel: Kernel) -> bool | Refusal:
+        found = self._outline(self._members.of(kernel))
+        return found if isinstance(found, Refusal) else True
+
+    def price(self, kernel: Kernel) -> Price | Refusal:
+        return self.price_members(kernel, self._members.of(kernel))
+
+    def price_members(self, kernel: Kernel, members: Sequence[Member]) -> Price | Refusal:
+        """`price`, for a caller that has described the nodes already and tries many tunings on them."""
+        alone = len(members) == 1
+        if alone and members[0].kind in (Kind.HOST, Kind.CONSTANT):
+            return _no_launch(HOST_US if members[0].kind is Kind.HOST else 0.0)
+        found = outline(members) if alone else self._outline(members)
+        if isinstance(found, Refusal):
+            if not alone:
+                return found
+            found = Outline(members, set(), {}, {})  # an opaque node: one pass over its tensors
+        if all(member.kind is Kind.VIEW for member in members):
+            return _no_launch(0.0)
+        moved = transfers(kernel, members)
+        if not alone and (refusal := unfinished(kernel, found, moved.stored)) is not None:
+            return refusal
+        if found.cube is None:
+            total = Effort(*map(sum, zip(*map(self._effort, members), strict=True)))
+            return price_vector(self.chip, found, moved, total)
+        if found.cube.form is Form.ATTENTION:
+            return self._price_attention(found.cube, members, moved)
+        return self._price_product(found.cube, found, moved)
+
+    def _outline(self, members: Sequence[Member]) -> Outline | Refusal:
+        """The template's limits and those of this chip that hold for every larger kernel too."""
+        found = outline(members)
+        if isinstance(found, Refusal):
+            return found
+        chip, cube = self.chip, found.cube
+        if cube is not None:
+            if cube.form is Form.ATTENTION and not self._blockings(heads_of(cube, self._width)):
+                return Refusal(f"{chip.name} has no attention kernel for these heads")
+            if chip.core is Core.SEPARATED and (refusal := beyond_fixpipe(cube, found)) is not None:
+                return refusal
+        elif found.holds_rows and found.rows is not None:
+            size = max(self._width(member.reads[0].dtype) for member in members if member.rows)
+            if (needed := round(held_elements(found.rows) * size)) > chip.ub_bytes:
+                return Refusal(f"one row needs {needed} bytes of UB, which has {chip.ub_bytes}")
+        return found
+
+    def _price_product(self, cube: Member, found: Outline, moved: Transfers) -> Price | Refusal:
+        operands = (found.dequantised and integer_factors(cube, found.dequantised)) or factors(cube)
+        product = self._product(cube, max(self._width(value.dtype) for value in operands))
+        rest = epilogue(self.chip, cube, found, moved, self._effort)
+        if isinstance(rest, Refusal):
+            return rest
+        price = price_product(self.chip, product, self._tilings(product), moved, *rest)
+        if isinstance(price, Refusal) and len(found.members) == 1:  # a UB too small for one block
+            return price_product(self.chip, product, self._tilings(product), moved, Effort(), NO_BUFFERS)
+        return price
+
+    def _price_attention(self, cube: Member, members: Sequence[Member], moved: Transfers) -> Price | Refusal:
+        heads = heads_of(cube, self._width)
+        if options := self._blockings(heads):
+            return price_attention(self.chip, options, moved, sum(self._effort(member).waste for member in members))
+        if not cube.node.native:
+            return Refusal(f"{self.chip.name} has no attention kernel for these heads")
+        return _in_sequence([price for price in map(self.price, written_out(cube, heads)) if isinstance(price, Price)])
+
+
+def _no_launch(cost: float) -> Price:
+    details = dict.fromkeys(("cores", "ub_bytes", "l0c_bytes", "bytes_read", "bytes_written", "bytes_reloaded"), 0)
+    rest = {"tile": [], "double_buffered": False, "bound": "host" if cost else "nothing"}
+    return Price(cost, 0, {"host": cost} if cost else {}, {**details, **rest})
+
+
+def _in_sequence(prices: Sequence[Price]) -> Price:
+    """Several launches as one price. The tile is that of the slowest."""
+    pipes: Counter[str] = Counter()
+    for price in prices:
+        pipes.update(price.pipes)
+    details = dict(max(prices, key=lambda price: price.cost).details)
+    for key in ("bytes_read", "bytes_written", "bytes_reloaded"):
+        details[key] = sum(price.details[key] for price in prices)
+    details.update(launches=len(prices), bound=pipes.most_common(1)[0][0])
+    return Price(sum(price.cost for price in prices), sum(price.traffic for price in prices), dict(pipes), details)

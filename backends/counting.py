@@ -1,0 +1,59 @@
+"""The two targets that count instead of predicting: fewest operators, and fewest bytes."""
+
+from eqfuse.backends.members import Members
+from eqfuse.backends.template import outline, unfinished
+from eqfuse.backends.transfers import transfers
+from eqfuse.egraph.constants import itemsize
+from eqfuse.egraph.kernels import Kernel, Price
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.terms import Refusal
+
+_NO_KERNELS = Refusal("the nodes target forms no kernels")
+
+
+class NodeCount:
+    """Fewest ONNX operators, with no fusion."""
+
+    name = "nodes"
+    unit = "nodes"
+
+    def __init__(self) -> None:
+        self._traffic = Traffic()
+
+    def may_grow(self, kernel: Kernel) -> bool | Refusal:
+        return _NO_KERNELS
+
+    def price(self, kernel: Kernel) -> Price | Refusal:
+        if len(kernel.nodes) > 1:
+            return _NO_KERNELS
+        if not kernel.nodes[0].native:
+            return Refusal(f"the model's opset has no {kernel.nodes[0].name}")
+        moved = self._traffic.price(kernel)
+        return Price(1, moved.traffic) if isinstance(moved, Price) else moved
+
+
+class Traffic:
+    """Fewest bytes through global memory, on a coupled core with unlimited buffers."""
+
+    name = "traffic"
+    unit = "bytes"
+
+    def __init__(self) -> None:
+        self._members = Members(itemsize)
+
+    def may_grow(self, kernel: Kernel) -> bool | Refusal:
+        found = outline(self._members.of(kernel))
+        return found if isinstance(found, Refusal) else True
+
+    def price(self, kernel: Kernel) -> Price | Refusal:
+        members = self._members.of(kernel)
+        if len(members) == 1 and members[0].kind in (Kind.HOST, Kind.CONSTANT):
+            return Price(0)
+        moved = transfers(kernel, members)
+        if len(members) > 1:
+            found = outline(members)
+            if isinstance(found, Refusal):
+                return found
+            if (refusal := unfinished(kernel, found, moved.stored)) is not None:
+                return refusal
+        return Price(moved.total, moved.total)

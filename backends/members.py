@@ -1,0 +1,133 @@
+"""What a target needs to know about one member of a kernel, worked out once per node."""
+
+import math
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import NamedTuple, TypeAlias
+
+from onnx_ir import DataType
+
+from eqfuse.egraph.kernels import Kernel
+from eqfuse.egraph.operators import Form, Kind, Operator
+from eqfuse.egraph.terms import ABSENT, Node, Value
+
+Width: TypeAlias = Callable[[DataType], float]
+"""The bytes that an element of each type is priced at."""
+
+REMEMBERED = 2**15  # nodes: more than the e-graph of an 80-layer language model has
+_UNKNOWN = Operator("", Kind.OPAQUE, work=2)
+
+
+class Rows(NamedTuple):
+    """A tensor seen as rows, which a reduction collapses or a broadcast fills."""
+
+    number: int
+    length: int
+    stride: int  # elements from one of a row's elements to the next
+    layout: Hashable  # equal exactly when two tensors have the same rows, whatever views lie between them
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Member:
+    node: Node
+    operator: Operator
+    kind: Kind
+    form: Form
+    reads: tuple[Value, ...]  # its inputs, without those that only describe shapes
+    writes: tuple[Value, ...]
+    nbytes: Mapping[Value, int]  # of each of those
+    takes: tuple[int, ...]  # the most bytes that it needs of each read
+    elements: int  # of the largest tensor that it walks over
+    rows: Rows | None  # what it reduces
+    spreads: Mapping[Value, Rows]  # the reads that it broadcasts, and over what
+    turns: bool  # it moves the innermost axis, which a strided transfer cannot do
+    scrambles: bool  # and not just to the second place, which a cube unit's loads can do
+
+
+class Members:
+    """Describes the nodes of kernels, and remembers them: a search asks about each node thousands of times."""
+
+    def __init__(self, width: Width) -> None:
+        self._width = width
+        # Inputs and outputs are part of the key, because rewriting reconnects nodes in place.
+        self._describe = lru_cache(REMEMBERED)(lambda node, inputs, outputs: describe(node, width))
+
+    def __reduce__(self) -> tuple[type["Members"], tuple[Width]]:
+        return Members, (self._width,)
+
+    def of(self, kernel: Kernel) -> list[Member]:
+        describe = self._describe
+        return [describe(node, node.inputs, node.outputs) for node in kernel.nodes]
+
+
+def describe(node: Node, width: Width) -> Member:
+    operator, kind = node.op.operator or _UNKNOWN, node.kind
+    form = operator.form
+    reads = tuple(value for value in node.inputs[: operator.data] if value is not ABSENT)
+    if form is Form.LOOKUP and reads[1].elements == 1:
+        form, reads = Form.SELECT, reads[:1]
+    nbytes = {value: math.ceil(value.elements * width(value.dtype)) for value in (*reads, *node.outputs)}
+    takes = [nbytes[value] for value in reads]
+    walked = node.outputs if kind in (Kind.MOVEMENT, Kind.VIEW, Kind.CUBE) else (*reads[:1], *node.outputs)
+    if form is Form.ROTARY and (positions := node.input(3)):
+        for index, table in enumerate(reads[1:3], 1):
+            takes[index] = min(takes[index], math.ceil(positions.elements * table.sizes[-1] * width(table.dtype)))
+    place = _place_of_innermost(node) if form is Form.PERMUTE else 0
+    return Member(
+        node,
+        operator,
+        kind,
+        form,
+        reads,
+        node.outputs,
+        nbytes,
+        tuple(takes),
+        elements=max(value.elements for value in walked),
+        rows=_reduced_rows(node, form) if kind is Kind.REDUCTION else None,
+        spreads=_spreads(node, reads) if kind in (Kind.ELEMENTWISE, Kind.REDUCTION) or form is Form.BROADCAST else {},
+        turns=place > 0,
+        scrambles=place > 1,
+    )
+
+
+def rows_over(sizes: Sequence[int], axes: Container[int]) -> Rows:
+    runs = [1]  # sizes of neighbouring axes multiplied up: outside `axes`, inside, outside, and so on
+    for axis, size in enumerate(sizes):
+        if size != 1:
+            if (axis in axes) == (len(runs) % 2 == 1):
+                runs.append(1)
+            runs[-1] *= size
+    stride = runs[-1] if len(runs) % 2 == 1 and len(runs) > 1 else 1
+    return Rows(math.prod(runs[::2]), math.prod(runs[1::2]), stride, tuple(runs))
+
+
+def _reduced_rows(node: Node, form: Form) -> Rows:
+    sizes = node.inputs[0].sizes
+    match form:
+        case Form.WINDOW:  # windows overlap, so no other reduction has these rows
+            return Rows(node.output.elements, math.prod(node["kernel_shape"]), 1, node)
+        case Form.GROUPS:
+            groups = max(node["num_groups"], 1)
+            return rows_over((sizes[0] * groups, math.prod(sizes[1:]) // groups), (1,))
+        case Form.SPATIAL:
+            return rows_over(sizes, range(2, len(sizes)))
+        case Form.TRAILING:
+            return rows_over(sizes, range(node["axis"], len(sizes)))
+    return rows_over(sizes, node.op.attrs.get("axes") or (node["axis"],))
+
+
+def _spreads(node: Node, reads: Sequence[Value]) -> dict[Value, Rows]:
+    result, spreads = node.output, {}
+    for value in reads:
+        if value.elements < result.elements:
+            sizes = (1,) * (len(result.sizes) - len(value.sizes)) + value.sizes
+            spreads[value] = rows_over(result.sizes, [axis for axis, size in enumerate(sizes) if size == 1])
+    return spreads
+
+
+def _place_of_innermost(node: Node) -> int:
+    """Where a Transpose puts the innermost axis, counted from the end. Axes of size 1 do not count."""
+    sizes = node.inputs[0].sizes
+    order = [axis for axis in reversed(node["perm"]) if sizes[axis] != 1]
+    return order.index(max(order)) if order else 0
