@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-NOISE_MARGIN = 3.0
-"""A candidate may deviate this many times as far as the original does under jitter."""
+# How many times further than the jittered original a candidate may deviate. An average is steadier than an extreme.
+_MARGIN_AT_WORST = 3.0
+_MARGIN_ON_AVERAGE = 1.5
 
 _EPSILONS = {"float64": 2.0**-52, "float32": 2.0**-23, "float16": 2.0**-10, "bfloat16": 2.0**-7}
 _TOLERANCES = {"float64": 1e-10, "float32": 4e-6, "float16": 2e-3, "bfloat16": 1.6e-2}
@@ -40,10 +41,10 @@ class Deviation:
 
     def within(self, noise: "Deviation") -> bool:
         return (
-            not self.layout
-            and self.misplaced <= NOISE_MARGIN * noise.misplaced
-            and self.worst <= self.tolerance + NOISE_MARGIN * noise.worst
-            and self.spread <= self.tolerance + NOISE_MARGIN * noise.spread
+            (not self.layout or bool(noise.layout))
+            and self.misplaced <= _MARGIN_AT_WORST * noise.misplaced
+            and self.worst <= self.tolerance + _MARGIN_AT_WORST * noise.worst
+            and self.spread <= self.tolerance + _MARGIN_ON_AVERAGE * noise.spread
         )
 
     def widened(self, other: "Deviation") -> "Deviation":
@@ -95,13 +96,18 @@ def _float_deviation(before: NDArray[Any], after: NDArray[Any]) -> Deviation:
     if not finite.any():
         return Deviation(misplaced=misplaced)
     errors, sizes = np.abs(before - after)[finite], np.abs(before)[finite]
-    # The lower quartile, because masks fill much of a tensor with huge values that must not hide the others.
-    typical = float(np.quantile(sizes[sizes > 0], 0.25)) if sizes.any() else 1.0
     # onnxruntime's Sigmoid, Tanh and Erf are accurate to an ulp of 1, however small the result.
     floor = min(_EPSILONS.get(kind, 0.0), _EPSILONS["float32"]) * 2 * min(float(sizes.max()), 1.0)
-    relative = np.maximum(errors - floor, 0) / (sizes + typical)
+    relative = np.maximum(errors - floor, 0) / (sizes + _typical(sizes))
     worst, spread = float(relative.max()), _root_mean_square(relative)
     return Deviation(float(errors.max()), worst, spread, misplaced, tolerance=_TOLERANCES.get(kind, 0.0))
+
+
+def _typical(sizes: NDArray[Any]) -> float:
+    """The lower quartile of the distinct sizes, so that the huge values of a mask do not hide errors in the rest."""
+    sizes = sizes[sizes > 0]
+    distinct = np.unique(sizes[:: 1 + sizes.size // 50_000])
+    return float(distinct[distinct.size // 4]) if distinct.size else 1.0
 
 
 def _root_mean_square(errors: NDArray[Any]) -> float:

@@ -41,15 +41,15 @@ class NoiseGauge:
         sample: Tensors | None = None
         for name, found in deviations.items():
             noise, runs = Deviation(), 0
-            while not (found.within(noise) or (found.layout and noise.layout) or runs == SAMPLES):
+            while not found.within(noise) and runs < SAMPLES:
                 if runs or sample is None:  # The latest run serves the next tensor too.
                     sample = self._sample(feed)
                 if name in sample:
                     noise = noise.widened(deviation(expected[name], sample[name]))
                 runs += 1
-            if not found.within(noise) and not (found.layout and noise.layout):
+            if not found.within(noise):
                 return Finding(name, found, noise, is_fault=True)
-            if found.layout or _is_gross(found):
+            if found.layout or found.misplaced or _is_gross(found):
                 unstable = unstable or Finding(name, found, noise, is_fault=False)
         return unstable
 
@@ -61,11 +61,10 @@ class NoiseGauge:
                 self._jittered = self._model
         try:
             return self._runtime.run(self._jittered, nudged(feed, self._rng))
-        except LoadError:
-            self._jittered = self._model  # Nudged inputs alone give a stricter tolerance, which is the safe side.
-        except RunError:
-            pass
-        return {}
+        except RunError as error:
+            if isinstance(error, LoadError):
+                self._jittered = self._model  # Nudged inputs alone give a stricter tolerance, which is the safe side.
+            return {}
 
 
 def _is_gross(found: Deviation) -> bool:

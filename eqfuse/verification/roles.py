@@ -147,7 +147,7 @@ def _shape(value: ir.Value | None) -> list[int | ir.SymbolicDim] | None:
     """A value's shape, also where it is a weight behind a conversion."""
     while value is not None:
         if (constant := ir.convenience.get_const_tensor(value)) is not None:
-            return list(constant.shape)
+            return list(constant.shape.numpy())
         if value.shape is not None:
             return list(value.shape)
         producer = value.producer()

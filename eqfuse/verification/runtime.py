@@ -18,7 +18,7 @@ from typing import Any, Self
 import onnx_ir as ir
 
 from eqfuse.egraph.errors import EqfuseError
-from eqfuse.files import save_model
+from eqfuse.files import save_model, to_proto
 
 Tensors = dict[str, Any]
 """Values by name: arrays, lists for sequences, dictionaries for maps and None for absent optionals."""
@@ -143,8 +143,8 @@ class Runtime:
         self._staged, self._loaded = None, False
         nodes = all_nodes(model)
         try:
-            if _weight_bytes(model, nodes) <= SMALL_MODEL_BYTES and not _has_external_data(model, nodes):
-                self._source = ir.to_proto(model).SerializeToString()
+            if _weight_bytes(model, nodes) <= SMALL_MODEL_BYTES:
+                self._source = to_proto(model).SerializeToString()
             else:
                 folder = self._files.enter_context(tempfile.TemporaryDirectory(prefix="eqfuse-verify-"))
                 self._source, self._ran_large_model = str(Path(folder, "model.onnx")), True
@@ -161,18 +161,10 @@ def all_nodes(model: ir.Model) -> list[ir.Node]:
     return [node for body in bodies for node in body.all_nodes()]
 
 
-def _tensors(model: ir.Model, nodes: list[ir.Node]) -> list[ir.TensorProtocol]:
-    initializers = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
-    attributes = [a.value for node in nodes for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR]
-    return [tensor for tensor in initializers + attributes if tensor is not None]
-
-
 def _weight_bytes(model: ir.Model, nodes: list[ir.Node]) -> int:
-    return sum(tensor.nbytes for tensor in _tensors(model, nodes) if tensor.dtype != ir.DataType.STRING)
-
-
-def _has_external_data(model: ir.Model, nodes: list[ir.Node]) -> bool:
-    return any(isinstance(tensor, ir.ExternalTensor) for tensor in _tensors(model, nodes))
+    tensors = [value.const_value for graph in model.graphs() for value in graph.initializers.values()]
+    tensors += [a.value for node in nodes for a in node.attributes.values() if a.type == ir.AttributeType.TENSOR]
+    return sum(tensor.nbytes for tensor in tensors if tensor is not None and tensor.dtype != ir.DataType.STRING)
 
 
 def _gist(message: str) -> str:

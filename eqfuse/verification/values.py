@@ -94,6 +94,8 @@ class Filler:
                 return self._padding_mask(shape)
             case Role.ADDITIVE_MASK if shape:
                 return np.where(self._padding_mask(shape), 0, float(dtype.min))
+            case Role.FACTOR if self.style is Style.POSITIVE and size in (4, 5):
+                return np.where(np.arange(size) < 2, 1, 1.5).reshape(shape)  # Resize keeps batch and channels.
             case Role.FACTOR:
                 return self.rng.uniform(0.5, 1, shape)
         return None
@@ -102,7 +104,7 @@ class Filler:
         """Rows with different amounts of padding, and at least one token each."""
         length = shape[-1]
         rows = np.arange(int(np.prod(shape[:-1]))).reshape(*shape[:-1], 1)
-        padding = np.minimum((rows + 1) % 3 * max(length // 4, 1), length - 1)
+        padding = np.array([length * 2 // 3, 0, length // 3])[rows % 3]
         mask: NDArray[np.bool_] = np.arange(length) >= padding
         return mask if self.trial.pad_left else mask[..., ::-1]
 

@@ -9,7 +9,7 @@ import threading
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
+import onnxruntime as ort  # type: ignore[import-untyped, unused-ignore]
 
 _FATAL_ONLY = 4
 _TYPES_THAT_NUMPY_LACKS = ("bfloat16", "float8", "float4", "int4", "int2")
