@@ -16,7 +16,7 @@ from eqfuse.files.formats import HEAD_BYTES, is_lfs_pointer, not_a_model
 from eqfuse.files.maps import hide_maps
 from eqfuse.files.skeleton import skeleton_of
 from eqfuse.files.sparse import take_sparse
-from eqfuse.files.structure import check_header, check_limits, check_tensor, sort_nodes, too_deep
+from eqfuse.files.structure import check_header, check_limits, check_strings, check_tensor, sort_nodes, too_deep
 from eqfuse.files.tensors import FileTensor, WeightFile, labels_of
 from eqfuse.files.text import is_text, parse_text
 from eqfuse.files.traversal import bodies, tensor_messages, tensor_slots
@@ -129,6 +129,7 @@ def _deserialize(
 
 def _prepare(message: onnx.ModelProto, source: str, holes: list[Hole]) -> dict[str, ir.TensorProtocol]:
     """Check `message` and make it fit for onnx-ir. Holes become external data, under the locations returned."""
+    check_strings(message, source)
     check_header(message, source)
     for owner in (message, *message.functions):
         for opset in owner.opset_import:

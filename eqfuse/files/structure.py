@@ -7,6 +7,7 @@ unsorted nodes or operators that it does not know.
 import heapq
 import math
 from collections import ChainMap
+from collections.abc import Iterable
 from graphlib import CycleError, TopologicalSorter
 
 import onnx
@@ -62,6 +63,21 @@ def check_limits(model: onnx.ModelProto, source: str) -> None:
     measure(model.graph, (), 0)
     for key in functions.keys() - measured.keys():
         measure(functions[key], (key,), 0)
+
+
+def check_strings(model: onnx.ModelProto, source: str) -> None:
+    """protobuf hands out a string that is not UTF-8 as bytes, and refuses to take it back. Mend docs; refuse the rest."""
+    messages = [model]
+    while messages:
+        message = messages.pop()
+        for field, value in message.ListFields():
+            if field.type == field.TYPE_MESSAGE:
+                messages += value if isinstance(value, Iterable) else [value]
+            elif field.type == field.TYPE_STRING and not isinstance(value, str):
+                if field.name == "doc_string":
+                    message.doc_string = value.decode(errors="replace")
+                elif isinstance(value, bytes) or bytes in map(type, value):
+                    raise InputError(f"{source} is corrupt: a {field.full_name} is not UTF-8 text; {_AGAIN}.")
 
 
 def check_header(model: onnx.ModelProto, source: str) -> None:
@@ -125,7 +141,7 @@ def sort_nodes(body: Body, source: str, outer: ChainMap[str, int] | None = None)
         needs.append([producers[name] for name in names if name in producers])
         captured |= {name for name in names if name not in producers}
     if undefined := [name for name in captured if name not in scope]:
-        raise InputError(f"{source} uses the value {min(undefined, key=str)!r}, which nothing defines; {_AGAIN}.")
+        raise InputError(f"{source} uses the value {min(undefined)!r}, which nothing defines; {_AGAIN}.")
     if any(producer >= index for index, needed in enumerate(needs) for producer in needed):
         places = {id(nodes[index]): place for place, index in enumerate(_stable_order(nodes, needs, source))}
         body.node.sort(key=lambda node: places[id(node)])
@@ -144,8 +160,8 @@ def _producers(body: Body, nodes: list[onnx.NodeProto], source: str) -> dict[str
     definitions += [(name, index) for index, node in enumerate(nodes) for name in node.output if name]
     producers: dict[str, int] = {}
     for name, index in definitions:
-        if not name or not isinstance(name, str):  # protobuf returns bytes for what is not UTF-8.
-            raise InputError(f"{source} has a value with an empty or corrupt name; {_AGAIN}.")
+        if not name:
+            raise InputError(f"{source} has an input or initializer without a name; {_AGAIN}.")
         if name in producers:
             if name not in defaults or index >= 0:
                 raise InputError(f"{source} defines the value {name!r} twice; give each value its own name.")
@@ -158,11 +174,13 @@ def _producers(body: Body, nodes: list[onnx.NodeProto], source: str) -> dict[str
 
 
 def _check_node(node: onnx.NodeProto, source: str) -> None:
-    if not node.op_type or not all(isinstance(text, str) for text in (node.op_type, node.domain, node.name)):
-        raise InputError(f"{source} has a node with a missing or corrupt operator or name; {_AGAIN}.")
+    if not node.op_type:
+        raise InputError(f"{source} has a node {node.name!r} without an operator; {_AGAIN}.")
     for attribute in node.attribute:
         if attribute.type == onnx.AttributeProto.UNDEFINED and not attribute.ref_attr_name:
-            raise InputError(f"{source} has a {node.op_type} whose attribute {attribute.name!r} has no type; {_AGAIN}.")
+            raise InputError(
+                f"{source} has a {node.op_type!r} node whose attribute {attribute.name!r} has no type; {_AGAIN}."
+            )
         if attribute.type == onnx.AttributeProto.TENSORS and any(tensor.external_data for tensor in attribute.tensors):
             raise InputError(
                 f"{source} keeps the list of tensors {attribute.name!r} in external data, which is not supported; "
@@ -179,7 +197,7 @@ def _stable_order(nodes: list[onnx.NodeProto], needs: list[list[int]], source: s
         node = nodes[min(error.args[1])]
         name = node.name or next(filter(None, node.output))
         raise InputError(
-            f"{source} has a cycle through the {node.op_type} node {name!r}; express the feedback with a Loop."
+            f"{source} has a cycle through the {node.op_type!r} node {name!r}; express the feedback with a Loop."
         ) from None
     order: list[int] = []
     ready: list[int] = []

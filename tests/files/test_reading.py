@@ -91,6 +91,13 @@ def test_text_with_comments_and_a_byte_order_mark(tmp_path):
     assert operators(load_model(tmp_path / "m.onnxtxt").graph) == ["Neg"]
 
 
+def test_a_doc_string_in_another_encoding_is_mended(tmp_path):
+    proto = parse("g (float x) => (float y) { y = Neg(x) }")
+    proto.graph.node[0].doc_string = "caf?"
+    (tmp_path / "m.onnx").write_bytes(proto.SerializeToString().replace(b"caf?", "café".encode("latin-1")))
+    assert to_proto(load_model(tmp_path / "m.onnx")).graph.node[0].doc_string == "caf\N{REPLACEMENT CHARACTER}"
+
+
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_type_is_read_from_disk_and_written_back(dtype, tmp_path):
     array = (np.arange(3 * 1367) % 2 + (dtype == ir.DataType.FLOAT8E8M0)).reshape(3, -1).astype(dtype.numpy())

@@ -102,7 +102,7 @@ def test_a_corrupt_model_is_refused_or_can_be_written(tmp_path):
 @pytest.mark.parametrize(
     ("nodes", "cause"),
     [
-        ("a = Add(x, y)  y = Neg(a)", "cycle through the Add node 'a'"),
+        ("a = Add(x, y)  y = Neg(a)", "cycle through the 'Add' node 'a'"),
         ("y = Neg(y)", "cycle"),
         ("y = If(x) <then_branch = t () => (float a) { a = Neg(y) }>", "cycle"),
         ("y = Add(x, ghost)", "'ghost', which nothing defines"),
