@@ -70,6 +70,20 @@ class Core:
         return self._by_class(self.reads)
 
     @cached_property
+    def fewest_stores(self) -> list[int]:
+        """For each class, the least number of classes that a choice stores with it, itself included."""
+        counts = [len(stores) for stores in self.stores]
+        return [min(map(counts.__getitem__, storers), default=0) for storers in self.storers]
+
+    @cached_property
+    def narrow_storers(self) -> list[list[int]]:
+        """For each class, its choices with the fewest stores. The others also read for the sake of other classes."""
+        return [
+            [choice for choice in storers if len(self.stores[choice]) == fewest]
+            for storers, fewest in zip(self.storers, self.fewest_stores, strict=True)
+        ]
+
+    @cached_property
     def groups(self) -> list[list[int]]:
         """The classes that the roots may need, inputs first. A cycle never leaves its group."""
         return list(components(self.roots, [self.read_by(choices) for choices in self.storers]))

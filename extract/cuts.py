@@ -93,7 +93,6 @@ class _Support:
         before = unused(lambda current: core.read_by(core.storers[current]))
         children = defaultdict(list)
         for each in before:
-            fewest = min((len(core.stores[choice]) for choice in core.storers[each]), default=0)
-            for parent in core.read_by(choice for choice in core.storers[each] if len(core.stores[choice]) == fewest):
+            for parent in core.read_by(core.narrow_storers[each]):
                 children[parent].append(each)
         return inside | unused(children.__getitem__)

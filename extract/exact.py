@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from eqfuse.extract.construction import construct
 from eqfuse.extract.cuts import violated_cuts
-from eqfuse.extract.derivation import construct, derive, heaviest_paths
+from eqfuse.extract.derivation import derive, heaviest_paths
 from eqfuse.extract.greedy import Groundwork, search_greedily
 from eqfuse.extract.highs import Outcome
 from eqfuse.extract.improvement import improve
@@ -145,10 +146,10 @@ class _Search:
         support = sorted({*values, *self.chosen})
         core = self.program.core.keeping(support)
         weights = [round(1 - values.get(choice, 0.0), 3) for choice in support]
-        best, _ = derive(core, weights)
-        chosen = construct(core, weights, best, self.deadline)
+        guide = derive(core, weights)
+        chosen = construct(core, guide, self.deadline)
         if chosen is not None and values:
-            chosen = [support[choice] for choice in improve(core, chosen, weights, best, self.deadline)]
+            chosen = [support[choice] for choice in improve(core, chosen, guide, self.deadline)]
             if self.program.core.price(chosen) < self.program.core.price(self.chosen):
                 self.chosen = chosen
                 self.incumbent.offer(self.program.core.origins[choice] for choice in chosen)

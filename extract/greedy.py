@@ -4,8 +4,9 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from eqfuse.extract.construction import collect, construct
 from eqfuse.extract.core import Core
-from eqfuse.extract.derivation import collect, construct, derive
+from eqfuse.extract.derivation import derive
 from eqfuse.extract.improvement import improve
 from eqfuse.extract.incumbent import Incumbent
 from eqfuse.extract.problem import Problem, Solution, expired
@@ -44,39 +45,33 @@ def search_greedily(incumbent: Incumbent, deadline: float | None) -> Groundwork 
     core, stand_ins = simplify(Core.of(incumbent.problem), deadline)
     if late():
         return None
-    solutions = []
+
+    by_cost = derive(core, core.costs)
+    incumbent.raise_bound(max((by_cost.depths[root] for root in core.roots), default=0.0))
     if incumbent.chosen is not None:
-        solutions.append(_translate(core, [stand_ins.get(origin, origin) for origin in incumbent.chosen]))
-
-    best, depths = derive(core, core.costs)
-    incumbent.raise_bound(max((depths[root] for root in core.roots), default=0.0))
-    if solutions:
-        first = construct(core, core.costs, best, deadline)
+        first = _translate(core, [stand_ins.get(origin, origin) for origin in incumbent.chosen])
     else:
-        first = construct(core, core.costs, best, None if deadline is None else deadline + _GRACE, attempts=math.inf)
-    if first is not None:
-        solutions.append(first)
-        incumbent.offer(core.origins[choice] for choice in first)
-    if not solutions or late():
+        first = construct(core, by_cost, None if deadline is None else deadline + _GRACE, attempts=math.inf)
+    if first is None:
         return None
-
-    # What a choice costs beyond the work that every solution pays for guides the search much better than its cost.
-    spans = find_spans(incumbent.problem, core, deadline)
-    bound, reduced_costs = spans.ascend(core.costs)
-    incumbent.raise_bound(bound)
+    incumbent.offer(core.origins[choice] for choice in first)
     if late():
         return None
-    best, _ = derive(core, reduced_costs)
-    second = construct(core, reduced_costs, best, deadline)
-    if second is not None:
-        solutions.append(second)
 
-    chosen = improve(core, min(solutions, key=core.price), reduced_costs, best, deadline)
+    # What a choice costs beyond the work that every solution pays for is a much better guide than its cost.
+    spans = find_spans(incumbent.problem, core, deadline)
+    if late():
+        return None
+    bound, reduced_costs = spans.ascend(core.costs)
+    incumbent.raise_bound(bound)
+    guide = derive(core, reduced_costs)
+    seeds = [seed for seed in (construct(core, guide, deadline), first) if seed is not None]
+    chosen = min((improve(core, seed, guide, deadline) for seed in seeds), key=core.price)
     incumbent.offer(core.origins[choice] for choice in chosen)
     return None if late() else Groundwork(core, spans, bound, reduced_costs, chosen)
 
 
-def _translate(core: Core, origins: list[int]) -> list[int]:
+def _translate(core: Core, origins: list[int]) -> list[int] | None:
     """A solution of the problem as one of the core. Stand-ins read less, so some choices may have lost their use."""
     wanted = set(origins)
     owners = [-1] * core.class_count
@@ -84,6 +79,4 @@ def _translate(core: Core, origins: list[int]) -> list[int]:
         if origin in wanted:
             for stored in core.stores[choice]:
                 owners[stored] = choice
-    chosen = collect(core, owners)
-    assert chosen is not None, "simplification dropped a choice that a valid solution needs"
-    return chosen
+    return collect(core, owners)

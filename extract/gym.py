@@ -18,6 +18,7 @@ from eqfuse.egraph.errors import InputError
 from eqfuse.extract.problem import Choice, NoSolutionError, Problem, expired
 
 _OURS = "eqfuse"
+_SOURCES = 64  # The most that a free class inherits, or a long chain of them would take quadratic memory.
 _DEAREST = 1e300  # Sums of costs must stay finite.
 
 
@@ -82,7 +83,7 @@ def extract_file(path: str | PathLike[str], time_limit: float | None = None) -> 
     try:
         document = _read(Path(path))
         nodes, roots = _nodes(document), _roots(document)
-        problem, nodes_of, leaves = _problem(nodes, roots, *_annotations(document))
+        problem, nodes_of, free = _problem(nodes, roots, *_annotations(document))
     except _MalformedError as error:
         raise InputError(f"{path} is not an e-graph: {error}; give a file in extraction-gym's JSON format.") from None
     try:
@@ -92,7 +93,7 @@ def extract_file(path: str | PathLike[str], time_limit: float | None = None) -> 
             raise InputError(f"No solution of {path} was found within the time limit; allow more time.") from None
         raise InputError(f"{path} has no acyclic solution; give every root a way down to leaves.") from None
 
-    picked = leaves | {node.eclass: node for index in solution.chosen for node in nodes_of[index]}
+    picked = free | {node.eclass: node for index in solution.chosen for node in nodes_of[index]}
     choices: dict[str, str] = {}
     pending = list(roots)
     while pending:
@@ -176,7 +177,7 @@ def _annotations(document: dict[str, Any]) -> tuple[set[str], dict[str, list[str
 def _problem(
     nodes: list[_Node], roots: list[str], kernels: set[str], sources: dict[str, list[str]]
 ) -> tuple[Problem, list[list[_Node]], dict[str, _Node]]:
-    """The problem, the nodes that each of its choices stands for, and the free leaf of each given class."""
+    """The problem, the nodes that each of its choices stands for, and the node of each given class."""
     numbers: dict[str, int] = {}
 
     def numbered(classes: Iterable[str]) -> tuple[int, ...]:
@@ -187,18 +188,40 @@ def _problem(
 
     # In a file that was edited, a kernel class may have other uses than its projections. It is then a plain class.
     kernels = kernels.difference(roots, (read for node in nodes if not is_projection(node) for read in node.reads))
-    leaves = {node.eclass: node for node in nodes if not node.cost and not node.reads and node.eclass not in kernels}
-    computed = [node for node in nodes if node.eclass not in leaves]
     projections = defaultdict(list)
-    for node in computed:
+    for node in nodes:
         if not kernels.isdisjoint(node.reads):
             projections[node.reads[0]].append(node)
+    shared = kernels.union(node.eclass for outputs in projections.values() for node in outputs)
+    free = _free_classes([node for node in nodes if node.eclass not in shared])
 
     choices, nodes_of = [], []
-    for node in computed:
-        if kernels.isdisjoint(node.reads):
+    for node in nodes:
+        if node.eclass not in free and kernels.isdisjoint(node.reads):
             outputs = projections[node.eclass] if node.eclass in kernels else [node]
             choices.append(Choice(node.cost, numbered(output.eclass for output in outputs), numbered(node.reads)))
             nodes_of.append([node, *outputs])
-    given = {numbered([leaf])[0]: numbered(sources.get(leaf, [leaf])) for leaf in leaves}
-    return Problem(choices, numbered(roots), given), nodes_of, leaves
+    given: dict[int, tuple[int, ...]] = {}
+    for eclass, node in free.items():
+        inherited = {source for read in numbered(node.reads) for source in given[read]}
+        given[numbered([eclass])[0]] = (*numbered(sources.get(eclass, [eclass])), *sorted(inherited)[:_SOURCES])
+    return Problem(choices, numbered(roots), given), nodes_of, free
+
+
+def _free_classes(nodes: list[_Node]) -> dict[str, _Node]:
+    """The classes that cost nothing at all, such as weights and their foldings, each after those that its node reads."""
+    costless = [node for node in nodes if not node.cost]
+    missing = {node.name: len(node.reads) for node in costless}
+    readers = defaultdict(list)
+    for node in costless:
+        for read in node.reads:
+            readers[read].append(node)
+    free: dict[str, _Node] = {}
+    ready = [node for node in costless if not node.reads]
+    for node in ready:
+        if free.setdefault(node.eclass, node) is node:
+            for reader in readers[node.eclass]:
+                missing[reader.name] -= 1
+                if not missing[reader.name]:
+                    ready.append(reader)
+    return free

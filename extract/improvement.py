@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 
 from eqfuse.extract.core import Core
+from eqfuse.extract.derivation import Derivation
 from eqfuse.extract.problem import expired
 
 # These bound the work for each class, which keeps the whole search near linear.
@@ -14,11 +15,9 @@ _MOVE_LENGTH = 48
 _CYCLE_SEARCH = 2_000
 
 
-def improve(
-    core: Core, chosen: Sequence[int], promise: Sequence[float], best: Sequence[int], deadline: float | None
-) -> list[int]:
-    """A solution that is no worse. Choices of low `promise` are tried first, and `best` builds missing classes."""
-    state = _State(core, chosen, promise, best)
+def improve(core: Core, chosen: Sequence[int], guide: Derivation, deadline: float | None) -> list[int]:
+    """A solution that is no worse. For each class, it tries the choices that the guide finds lightest."""
+    state = _State(core, chosen, guide)
     pending = deque(member for group in core.groups for member in group)
     queued = set(pending)
     visits = [0] * core.class_count
@@ -42,10 +41,10 @@ def improve(
 class _State:
     """A valid solution, as the owner of each class and the number of its uses."""
 
-    def __init__(self, core: Core, chosen: Sequence[int], promise: Sequence[float], best: Sequence[int]) -> None:
+    def __init__(self, core: Core, chosen: Sequence[int], guide: Derivation) -> None:
         self.core = core
-        self.best = best
-        self.candidates = [sorted(storers, key=promise.__getitem__)[:_CANDIDATES] for storers in core.storers]
+        self.best = guide.best
+        self.candidates = [sorted(storers, key=guide.reach.__getitem__)[:_CANDIDATES] for storers in core.storers]
         self.owners = [-1] * core.class_count
         self.uses = [0] * core.class_count
         for root in core.roots:

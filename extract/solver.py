@@ -18,7 +18,7 @@ from pathlib import Path
 from eqfuse.extract import highs
 from eqfuse.extract.highs import Model, Outcome
 
-_SMALL_LINEAR = 400_000  # Entries of the matrix.
+_SMALL_LINEAR = 1_000_000  # Entries of the matrix.
 _SMALL_INTEGRAL = 60_000
 _MOMENT = 1.0  # Seconds.
 _GRACE = 0.5  # Seconds past the deadline in which HiGHS may still hand over what it has.

@@ -14,11 +14,13 @@ from numpy.typing import NDArray
 
 from eqfuse.extract.components import components
 from eqfuse.extract.core import Core
+from eqfuse.extract.derivation import derive
 from eqfuse.extract.problem import Problem, expired
 
 # Rows are given up where they would hold more entries than this, in all.
 _ENTRIES = 1_000_000
 _ENTRIES_PER_CHOICE = 24
+_LARGEST_GROUP = 64
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,10 @@ class Spans:
     choices: NDArray[np.int32]
 
     def ascend(self, costs: list[float]) -> tuple[float, list[float]]:
-        """Charge each row in turn what all its choices can still pay: a lower bound, and what is left of each cost."""
+        """Charge each row, from the roots down, what all its choices can still pay: a bound, and the costs left."""
         left = np.array(costs)
         bound = 0.0
-        for start, end in pairwise(self.starts.tolist()):
+        for start, end in reversed(list(pairwise(self.starts.tolist()))):
             row = self.choices[start:end]
             charge = float(left[row].min())
             if charge:
@@ -45,6 +47,12 @@ def find_spans(problem: Problem, core: Core, deadline: float | None) -> Spans:
     """The span rows of a core whose roots can be built, or none if the deadline passes."""
     parents, sources = _lineage(problem, core)
     groups = list(components([*core.roots, *range(core.class_count)], parents))
+    if tangled := [member for group in groups if len(group) > _LARGEST_GROUP for member in group]:
+        # The classes of a cycle share one row. That suits a value and its transpose, but not half of the graph.
+        levels = derive(core, [1.0] * len(core.costs)).depths
+        for member in tangled:
+            parents[member] = {parent for parent in parents[member] if levels[parent] < levels[member]}
+        groups = list(components([*core.roots, *range(core.class_count)], parents))
     due, last_use = _timetable(core, groups)
 
     # Bit masks of rows. A class's mask is dropped after its last use, or a long chain would take quadratic memory.
@@ -101,15 +109,10 @@ def find_spans(problem: Problem, core: Core, deadline: float | None) -> Spans:
 
 
 def _lineage(problem: Problem, core: Core) -> tuple[list[set[int]], list[set[int]]]:
-    """The computed classes and the sources that each class directly descends from.
-
-    Only its choices with the fewest stores count: what a kernel reads for its other stores would blur the rows.
-    """
+    """The computed classes and the sources that each class directly descends from."""
     parents: list[set[int]] = []
     sources: list[set[int]] = []
-    for storers in core.storers:
-        fewest = min((len(core.stores[choice]) for choice in storers), default=0)
-        narrow = [choice for choice in storers if len(core.stores[choice]) == fewest]
+    for narrow in core.narrow_storers:
         reads = {read for choice in narrow for read in problem.choices[core.origins[choice]].reads}
         parents.append(core.read_by(narrow))
         sources.append({source for read in reads for source in problem.given.get(read, ())})
