@@ -32,7 +32,7 @@ class DataFolder:
         file, offset = self.files[location], external.offset or 0
         if offset + external.nbytes > file.status.st_size:
             raise InputError(
-                f"{self.source} needs {offset + external.nbytes:,} bytes of external data from {file.path}, "
+                f"{self.source} needs {offset + external.nbytes:,} bytes of external data from {location!r}, "
                 f"which has only {file.status.st_size:,}; copy or download that file again."
             )
         return FileTensor(file, offset, external)
@@ -52,7 +52,7 @@ class DataFolder:
                 if is_lfs_pointer(file.read(64)):
                     raise InputError(f"{subject}, which is only a Git LFS pointer; run `git lfs pull` to fetch it.")
         except FileNotFoundError:
-            raise InputError(f"{subject}, which is missing; copy that external data file to {path}.") from None
+            raise InputError(f"{subject}, which is missing; put that external data file beside the model.") from None
         except OSError as error:
             raise InputError(f"{subject}, which cannot be read ({error.strerror}); check that file.") from error
         return WeightFile(path, status)

@@ -66,7 +66,7 @@ def check_limits(model: onnx.ModelProto, source: str) -> None:
 
 
 def check_strings(model: onnx.ModelProto, source: str) -> None:
-    """protobuf hands out a string that is not UTF-8 as bytes, and refuses to take it back. Mend docs; refuse the rest."""
+    """Mend doc strings that are not UTF-8, and refuse any other such string: protobuf reads but cannot write it."""
     messages = [model]
     while messages:
         message = messages.pop()
