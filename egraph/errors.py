@@ -12,6 +12,10 @@ class InputError(EqfuseError, ValueError):
     """A model, file or option that cannot be used. The command line exits with status 2."""
 
 
+class VerificationError(EqfuseError):
+    """The optimized model computes something else than the original. The command line exits with status 1."""
+
+
 def unknown_name(what: str, name: str, known: Iterable[str], remedy: str) -> InputError:
     """The error for a misspelt name, with the nearest known one."""
     spellings = {spelling.lower(): spelling for spelling in known}

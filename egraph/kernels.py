@@ -8,6 +8,8 @@ from typing import Any, Protocol, runtime_checkable
 
 from eqfuse.egraph.terms import ABSENT, Node, Refusal, Value
 
+MOST_MEMBERS = 64  # bounds the search, and is reported as a limit when it does; it is no chip's rule
+
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Kernel:
@@ -36,6 +38,11 @@ class Kernel:
     @property
     def ops(self) -> list[str]:
         return [node.name for node in self.nodes]
+
+    @property
+    def weight(self) -> int:
+        """Breaks ties in cost: fewer nodes first, then the model's own."""
+        return sum(4 + (node.source is None) for node in self.nodes)
 
     def wiring(self) -> Hashable:
         """How the nodes and stores connect, whatever the values are."""
@@ -74,11 +81,11 @@ class Target(Protocol):
 
 @dataclass(frozen=True, slots=True)
 class Step:
-    """A kernel with its price, and the fusion rule that formed it if it has several nodes."""
+    """A kernel with its price, and the fusion rules that it rests on."""
 
     kernel: Kernel
     price: Price
-    rule: str | None = None
+    rules: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

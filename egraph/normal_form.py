@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 from eqfuse.egraph import constants, dims
 from eqfuse.egraph.terms import ABSENT, Op, Value
@@ -45,9 +46,9 @@ def defaults(name: str, opset: int) -> Mapping[str, Any]:
 
 
 @cache
-def attribute_types(name: str, opset: int) -> Mapping[str, int]:
+def attribute_types(name: str, opset: int) -> Mapping[str, ir.AttributeType]:
     found = schema(name, opset)
-    return {} if found is None else {key: int(attribute.type) for key, attribute in found.attributes.items()}
+    return {} if found is None else {key: ir.AttributeType[attribute.type.name] for key, attribute in found.attributes.items()}
 
 
 def _frozen(value: Any) -> Any:
@@ -81,7 +82,7 @@ def normalise(
     types = attribute_types(name, NEWEST)
     attrs = {**defaults(name, NEWEST), **{key: _frozen(value) for key, value in given.items() if value is not None}}
     for key, value in attrs.items():
-        if types.get(key) == onnx.AttributeProto.FLOAT:
+        if types.get(key) == ir.AttributeType.FLOAT:
             attrs[key] = float(np.float32(value))
         elif isinstance(value, bool):
             attrs[key] = int(value)

@@ -1,0 +1,71 @@
+"""The part of a finished e-graph that its outputs can use, and what each class cannot be computed without."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.terms import ABSENT, Node, Value
+
+
+class Ancestry:
+    """Sets of classes are bit masks: `bit(value)` is a class's own."""
+
+    def __init__(self, graph: EGraph, outputs: Sequence[Value]) -> None:
+        self.graph = graph
+        self.outputs = frozenset(outputs)
+        reached = _postorder(outputs, lambda value: () if graph.is_given(value) else value.nodes)
+        self.position = {value: i for i, value in enumerate(v for v in reached if not graph.is_given(v))}
+        self.needs = self._necessities()
+        """For each computed class, itself and those that every way to compute it goes through."""
+        # A node that needs the class that it computes is in no program. One that merely lies on a cycle may be.
+        usable = {
+            value: [node for node in value.nodes if not self.needs_of(node.inputs) & self.bit(value)]
+            for value in self.position
+        }
+        live = _postorder(outputs, lambda value: usable.get(value, ()))
+        self.makers = {value: usable[value] for value in live if value in usable}
+        """The nodes that can compute each live class."""
+        self.nodes = list(dict.fromkeys(node for nodes in self.makers.values() for node in nodes))
+        self.readers: dict[Value, list[Node]] = {value: [] for value in live}
+        for node in self.nodes:
+            for value in dict.fromkeys(node.operands):
+                self.readers[value].append(node)
+
+    def bit(self, value: Value) -> int:
+        return 1 << self.position[value]
+
+    def needs_of(self, values: Iterable[Value]) -> int:
+        mask = 0
+        for value in values:
+            mask |= self.needs.get(value, 0)
+        return mask
+
+    def useful_outputs(self, node: Node) -> list[Value]:
+        return [value for value in dict.fromkeys(node.outputs) if node in self.makers.get(value, ())]
+
+    def _necessities(self) -> dict[Value, int]:
+        self.needs = needs = dict.fromkeys(self.position, -1)  # the greatest fixed point, so start from everything
+        changed = True
+        while changed:
+            changed = False
+            for value in self.position:
+                common = -1
+                for node in value.nodes:
+                    common &= self.needs_of(node.inputs)
+                common |= self.bit(value)
+                if common != needs[value]:
+                    needs[value], changed = common, True
+        return needs
+
+
+def _postorder(roots: Iterable[Value], nodes_of: Callable[[Value], Iterable[Node]]) -> list[Value]:
+    order: list[Value] = []
+    seen = {ABSENT}
+    stack = [(ABSENT, iter(roots))]
+    while stack:
+        value = next((child for child in stack[-1][1] if child not in seen), None)
+        if value is None:
+            order.append(stack.pop()[0])
+        else:
+            seen.add(value)
+            stack.append((value, iter([child for node in nodes_of(value) for child in node.inputs])))
+    return order[:-1]

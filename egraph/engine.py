@@ -1,0 +1,132 @@
+"""The one module that knows egglog, which keeps congruence and finds where patterns fit.
+
+Everything crosses the border as rows of integers. A class is a handle `(T i)`. An e-node is a `Cell`: its op's
+number and three children, the last of which is another cell if there are more. For matching, a `Site` row repeats
+an e-node under each pattern head that fits it, and a query is a join of those rows. Types, constants, guards and
+right-hand sides stay in Python.
+"""
+
+import importlib.machinery
+import importlib.util
+import itertools
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+Row = tuple[int, ...]
+Atom = tuple[int, str, Sequence[str | None]]
+"""One operator of a query: its head's number, then the variables for its class and for its children."""
+
+ABSENT_HANDLE = 0
+
+
+@cache
+def _bindings() -> Any:
+    """egglog's extension module. Importing the package around it would add half a second, for IPython and black."""
+    name = "egglog.bindings"
+    package = None if name in sys.modules else importlib.util.find_spec("egglog")
+    spec = package and importlib.machinery.PathFinder.find_spec(name, package.submodule_search_locations)
+    if spec is None or spec.loader is None:
+        return importlib.import_module(name)
+    module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+class Engine:
+    def __init__(self, width: int) -> None:
+        """`width` is how many children of an operator the queries may constrain."""
+        self._width = width
+        self._egraph = _bindings().EGraph()
+        self._pending: dict[str, list[Row]] = {"NewCell": [], "NewUnion": [], "NewSite": []}
+        self._tails = itertools.count(-1, -1)  # handles of the cells that continue a wide node
+        self._queries = itertools.count()
+        children = " ".join(f"c{i}" for i in range(width))
+        classes = " ".join(f"(T c{i})" for i in range(width))
+        self._run(
+            "(sort E)",
+            "(constructor T (i64) E)",
+            "(constructor Cell (i64 E E E) E)",
+            "(function Least (E) i64 :merge (min old new))",
+            f"(relation Site (i64 i64 E{' E' * width}))",
+            "(relation Merged (i64 i64))",
+            "(relation NewCell (i64 i64 i64 i64 i64))",
+            "(relation NewUnion (i64 i64))",
+            f"(relation NewSite (i64 i64 i64{' i64' * width}))",
+            "(ruleset load) (ruleset report) (ruleset forget)",
+            """(rule ((NewCell i op a b c))
+                     ((union (T i) (Cell op (T a) (T b) (T c))) (set (Least (T i)) i) (delete (NewCell i op a b c)))
+                     :ruleset load)""",
+            """(rule ((NewUnion i j))
+                     ((union (T i) (T j)) (set (Least (T i)) i) (set (Least (T j)) j) (delete (NewUnion i j)))
+                     :ruleset load)""",
+            f"""(rule ((NewSite head site i {children}))
+                      ((Site head site (T i) {classes}) (delete (NewSite head site i {children})))
+                      :ruleset load)""",
+            "(rule ((= e (T i)) (= j (Least e)) (!= i j) (>= j 0)) ((Merged i j)) :ruleset report)",
+            "(rule ((Merged i j)) ((delete (Merged i j))) :ruleset forget)",
+        )
+
+    def add_node(self, result: int, op: int, children: Sequence[int]) -> None:
+        cells = self._pending["NewCell"]
+        start = 0
+        while len(children) - start > 3:
+            tail = next(self._tails)
+            cells.append((result, op, children[start], children[start + 1], tail))
+            result, op, start = tail, -1, start + 2
+        cells.append((result, op, *_padded(children[start:], 3)))
+
+    def add_site(self, head: int, site: int, result: int, children: Sequence[int]) -> None:
+        self._pending["NewSite"].append((head, site, result, *_padded(children, self._width)))
+
+    def union(self, a: int, b: int) -> None:
+        self._pending["NewUnion"].append((a, b))
+
+    def close(self) -> list[Row]:
+        """Load what was added and restore congruence. Gives the pairs of handles that have become one class."""
+        bindings = _bindings()
+        with tempfile.TemporaryDirectory(prefix="eqfuse-") as folder:
+            for table, rows in self._pending.items():
+                if rows:
+                    path = Path(folder, table)
+                    path.write_text("".join("\t".join(map(str, row)) + "\n" for row in rows))
+                    self._egraph.run_program(bindings.Input(bindings.RustSpan(__name__, 0, 0), table, str(path)))
+                    rows.clear()
+        self._run("(run forget 1)", "(run load 1)", "(run report 1)")
+        return self.read(["Merged"])[0]
+
+    def declare(self, atoms: Sequence[Atom]) -> str:
+        """Declare a query and give its name. Its answers are rows of sites, one for each atom."""
+        name = f"Query{next(self._queries)}"
+        free = (f"any{i}" for i in itertools.count())
+        sites = " ".join(f"site{i}" for i in range(len(atoms)))
+        facts = " ".join(
+            f"(Site {head} site{i} {result} {' '.join(c or next(free) for c in _padded(children, self._width, None))})"
+            for i, (head, result, children) in enumerate(atoms)
+        )
+        self._run(
+            f"(relation {name} ({' i64' * len(atoms)})) (ruleset find{name})",
+            f'(rule ({facts}) (({name} {sites})) :ruleset find{name} :name "{name}")',
+            f"(rule (({name} {sites})) ((delete ({name} {sites}))) :ruleset forget)",
+        )
+        return name
+
+    def search(self, query: str) -> int:
+        """Look for answers that involve something new, and count them. They can be read until the next `close`."""
+        [output] = self._run(f"(run find{query} 1)")
+        return int(output.report.num_matches_per_rule.get(query, 0))
+
+    def read(self, tables: Sequence[str]) -> list[list[Row]]:
+        functions, integer = self._egraph.freeze().functions, self._egraph.value_to_i64
+        return [sorted(tuple(map(integer, row.inputs)) for row in functions[table].rows) for table in tables]
+
+    def _run(self, *commands: str) -> list[Any]:
+        # One command a call: parsing is quadratic in the length of the text.
+        return [out for text in commands for out in self._egraph.run_program(*self._egraph.parse_program(text))]
+
+
+def _padded(items: Sequence[Any], width: int, filler: Any = ABSENT_HANDLE) -> Iterator[Any]:
+    return itertools.islice(itertools.chain(items, itertools.repeat(filler)), width)

@@ -1,0 +1,194 @@
+"""The e-graph as Python sees it: classes with their facts, and e-nodes. `matching` keeps egglog in step with it."""
+
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterable, Sequence
+
+from eqfuse.egraph import opsets
+from eqfuse.egraph.building import draft_nodes, node_of
+from eqfuse.egraph.composites import expand
+from eqfuse.egraph.dims import Dim, Shape
+from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_SHAPES
+from eqfuse.egraph.terms import ABSENT, Derivation, Node, Type, Value
+
+
+class EGraph:
+    def __init__(self, opset: int, folding: Collection[str] = ()) -> None:
+        """`folding` names the folding rules that are on."""
+        self.opset = opset
+        self.folding = frozenset(folding)
+        self.folded: Counter[str] = Counter()  # how many of the model's nodes each folding rule removed
+        self.values: list[Value] = [ABSENT]  # by id
+        self.nodes: dict[int, Node] = {}  # by id; a node that congruence made a duplicate is gone
+        self.origins: dict[Dim, tuple[Value, int]] = {}  # the first tensor and axis to have each dynamic size
+        self.unions: list[tuple[int, int]] = []  # not yet seen by egglog
+        self.fresh: list[Node] = []  # likewise
+        self._leaders = [0]
+        self._given: set[Value] = set()
+        self._by_form: dict[Hashable, Node] = {}
+        self._by_content: dict[Hashable, Value] = {}
+        self._enriched: set[Value] = set()  # classes that learned their elements from a union
+        self._stale = False
+        self._node_count = 0
+
+    def find(self, value: Value) -> Value:
+        """The value that stands for `value`'s class."""
+        if value is ABSENT:
+            return value
+        leaders, i = self._leaders, value.id
+        while leaders[i] != i:
+            leaders[i] = i = leaders[leaders[i]]
+        return self.values[i]
+
+    def is_given(self, value: Value) -> bool:
+        """Whether a class is there without being computed: an input or a stored constant."""
+        return value in self._given
+
+    def with_content(self, type: Type, content: Shape) -> Value | None:
+        """The class that is known to hold these dynamic sizes."""
+        found = self._by_content.get((type, content))
+        return found and self.find(found)
+
+    def add_given(self, value: Value) -> Value:
+        """Take in an input or a constant. Equal constants are one class."""
+        if value.const is not None:
+            if (known := self._by_content.get(value.const.key)) is not None:
+                return self.find(known)
+            value = self._by_content[value.const.key] = Value.of(value.const)
+        self._given.add(self._register(value))
+        return value
+
+    def add_node(self, draft: Node, inputs: Sequence[Value]) -> list[Value]:
+        """Take in `draft`, reading the classes `inputs`, and give the classes of its outputs."""
+        if (folded := self._fold(draft)) is not None:
+            return folded
+        inputs = tuple(map(self.find, inputs))
+        form = _form(draft, inputs)
+        if (known := self._by_form.get(form)) is not None:
+            if draft.source is not None:
+                known.sources += draft.sources
+            return [self.find(value) for value in known.outputs]
+        node = Node(draft.op, inputs, tuple(map(self._class_for, draft.outputs)))
+        node.source, node.sources, node.derivation = draft.source, draft.sources, draft.derivation
+        node.native = draft.native
+        node.id, self._node_count = self._node_count, self._node_count + 1
+        self.nodes[node.id] = self._by_form[form] = node
+        self.fresh.append(node)
+        for value in node.outputs:
+            value.nodes.append(node)
+        return list(node.outputs)
+
+    def add_terms(self, results: Sequence[Value], derivation: Derivation) -> list[Value] | None:
+        """Take in what a rule built, or nothing if the model's opset could not write it."""
+        drafts = draft_nodes(results)
+        if not all(self._is_writable(draft) for draft in drafts if not self._folds_to_constants(draft)):
+            return None
+        sources = tuple(dict.fromkeys(name for node in derivation.matched for name in node.sources))
+        classes: dict[Value, Value] = {}
+
+        def class_of(value: Value) -> Value:
+            if value.id >= 0 or value is ABSENT:
+                return self.find(value)
+            return self.find(classes[value]) if value in classes else self.add_given(value)
+
+        for draft in drafts:
+            if not self._folds_to_constants(draft):
+                draft.derivation, draft.sources = derivation, sources
+                outputs = self.add_node(draft, [class_of(value) for value in draft.inputs])
+                classes.update(zip(draft.outputs, outputs, strict=True))
+        return [class_of(value) for value in results]
+
+    def union(self, a: Value, b: Value) -> bool:
+        """Make two classes one. False if they were already."""
+        kept, lost = sorted((self.find(a), self.find(b)), key=lambda value: value.id)
+        if kept is lost:
+            return False
+        self._leaders[lost.id] = kept.id
+        self.unions.append((kept.id, lost.id))
+        self._stale = True
+        if (kept.const is None, kept.content is None) != (lost.const is None, lost.content is None):
+            self._enriched.add(kept)
+        if lost.const is not None and (kept.const is None or (lost in self._given and kept not in self._given)):
+            kept.const = lost.const
+        if lost in self._given:
+            self._given.add(kept)
+        kept.content = kept.content or lost.content
+        kept.on_host |= lost.on_host
+        kept.names += lost.names
+        kept.nodes += lost.nodes
+        return True
+
+    def repair(self) -> None:
+        """After unions: point every node at its classes' leaders, drop duplicates, and fold what now can be."""
+        if not self._stale:
+            return
+        self._stale = False
+        enriched, self._enriched = {self.find(value) for value in self._enriched}, set()
+        self._by_form.clear()
+        for value in self.values:
+            value.nodes = []
+        for node in list(self.nodes.values()):
+            node.inputs, node.outputs = tuple(map(self.find, node.inputs)), tuple(map(self.find, node.outputs))
+            twin = self._by_form.setdefault(_form(node, node.inputs), node)
+            if twin is node or twin.outputs != node.outputs:
+                for value in dict.fromkeys(node.outputs):
+                    value.nodes.append(node)
+            else:
+                if node.source is not None:
+                    twin.sources += node.sources
+                del self.nodes[node.id]
+        if enriched:
+            for node in [node for node in self.nodes.values() if not enriched.isdisjoint(node.inputs)]:
+                draft = node_of(node.op, node.inputs, [value.type for value in node.outputs])
+                if self._folds_to_constants(draft):
+                    for old, new in zip(node.outputs, draft.outputs, strict=True):
+                        self.union(old, self.add_given(new))
+
+    def _is_writable(self, draft: Node) -> bool:
+        draft.native = opsets.write(draft, self.opset) is not None
+        if draft.native:
+            return True
+        definition = expand(draft)
+        return definition is not None and all(map(self._is_writable, draft_nodes([definition], draft.inputs)))
+
+    def _folds_to_constants(self, draft: Node) -> bool:
+        return self._folding_rule(draft) in self.folding and all(v.const and v.const.stored for v in draft.outputs)
+
+    @staticmethod
+    def _folding_rule(draft: Node) -> str:
+        return (FOLD_SHAPES if draft.output.on_host else FOLD_CONSTANTS).name
+
+    def _fold(self, draft: Node) -> list[Value] | None:
+        if self._folds_to_constants(draft):
+            folded = [self.add_given(value) for value in draft.outputs]
+        elif draft.source is not None and FOLD_SHAPES.name in self.folding:
+            # Only the model's first way to a size is kept. Its later ones read tensors that depend on that size,
+            # which would tie the whole graph into cycles.
+            known = [value.content and self.with_content(value.type, value.content) for value in draft.outputs]
+            folded = [value for value in known if value]
+            if len(folded) < len(known):
+                return None
+        else:
+            return None
+        self.folded[self._folding_rule(draft)] += 1
+        return folded
+
+    def _class_for(self, output: Value) -> Value:
+        value = Value(output.type, output.const, output.content, on_host=output.on_host)
+        if output.content and FOLD_SHAPES.name in self.folding:
+            known = self._by_content.setdefault((output.type, output.content), value)
+            if known is not value:
+                return self.find(known)
+        return self._register(value)
+
+    def _register(self, value: Value) -> Value:
+        value.id = len(self.values)
+        self.values.append(value)
+        self._leaders.append(value.id)
+        for axis, size in enumerate(value.type.shape or ()):
+            if not isinstance(size, int):
+                self.origins.setdefault(size, (value, axis))
+        return value
+
+
+def _form(node: Node, inputs: Iterable[Value]) -> Hashable:
+    return (node.op.key, *inputs)

@@ -1,0 +1,272 @@
+"""From an ONNX graph to an e-graph."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eqfuse.egraph import constants, dims, foreign, opsets
+from eqfuse.egraph.building import node_of
+from eqfuse.egraph.dims import Dim
+from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.normal_form import schema
+from eqfuse.egraph.operators import OPERATORS
+from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_IF
+from eqfuse.egraph.terms import ABSENT, UNKNOWN, Node, Op, Type, Value
+
+# What exporters write for a dimension that they cannot name. Two of these need not be equal.
+_NAMELESS = (None, "", "?", "-1", "None", "none", "unk", "dynamic", "*")
+# Operators that have an output only to let training reuse it, and give the same first output without.
+_SPARE_OUTPUTS = ("Dropout", "LayerNormalization", "MaxPool")
+# A malformed node may fail in any of these ways while it is normalised. It then passes through as it is.
+_MALFORMED = (ValueError, TypeError, IndexError, KeyError, ZeroDivisionError, OverflowError, StopIteration)
+
+
+@dataclass(eq=False, repr=False)
+class Program:
+    """A lifted graph. The body of an If, Loop or Scan is a program too, held in its node's attribute."""
+
+    source: ir.Graph
+    graph: EGraph
+    nested: bool
+    inputs: dict[ir.Value, Value] = field(default_factory=dict)
+    captures: dict[ir.Value, Value] = field(default_factory=dict)  # values of enclosing graphs that it reads
+    outputs: list[Value] = field(default_factory=list)
+    operators: list[Node] = field(default_factory=list)  # the nodes as written, before any folding or merging
+
+    def settle_outputs(self) -> None:
+        """After saturation, give each output a class that can bear its name: a copy, where another name has it."""
+        graph = self.graph
+        named = {graph.find(value): source for source, value in (self.inputs | self.captures).items()}
+        settled: dict[ir.Value, Value] = {}
+        for source, value in zip(self.source.outputs, map(graph.find, self.outputs), strict=True):
+            if source not in settled:
+                bound = named.setdefault(value, source) is not source or source in self.captures
+                copied = bound or (self.nested and value.const is not None and graph.is_given(value))
+                settled[source] = self._copy(value, source) if copied else value
+        self.outputs = [settled[source] for source in self.source.outputs]
+
+    def _copy(self, value: Value, output: ir.Value) -> Value:
+        draft = Node(Op("Identity", {}, unique=True), (value,), (Value(value.type),))
+        producer = output.producer()
+        if producer is not None and (producer.domain, producer.op_type) == ("", "Identity"):
+            draft.sources = (producer.name or "",)
+        return self.graph.add_node(draft, draft.inputs)[0]
+
+
+@dataclass(frozen=True)
+class _Settings:
+    opsets: Mapping[str, int]
+    ir_version: int
+    folding: Collection[str]
+
+
+def lift(model: ir.Model, sizes: Mapping[str, int], folding: Collection[str] = ()) -> Program:
+    """Lift a model whose nodes are sorted. `sizes` has the priced size of each of its `dynamic_dims`."""
+    lifter = _Lifter(model.graph, _Settings(model.opset_imports, model.ir_version, folding), None)
+    return lifter.lift(_input_type(value, sizes) for value in model.graph.inputs)
+
+
+def dynamic_dims(model: ir.Model) -> dict[str, int]:
+    """The names of the inputs' dynamic dimensions, with the size at which each is priced by default."""
+    sizes: dict[str, int] = {}
+    for value in model.graph.inputs:
+        for axis, size in enumerate(dim_names(value) or ()):
+            if isinstance(size, str):
+                sizes.setdefault(size, dims.DEFAULT_HINT if axis else 1)
+    return sizes
+
+
+def dim_names(value: ir.Value) -> list[int | str] | None:
+    """A tensor input's sizes and names of dynamic dimensions. One without a name is called `input:axis`."""
+    if value.shape is None or not isinstance(value.type, ir.TensorType):
+        return None
+    written = [size if isinstance(size, int) else size.value for size in value.shape]
+    return [
+        f"{value.name}:{axis}" if size is None or size in _NAMELESS or (isinstance(size, int) and size < 0) else size
+        for axis, size in enumerate(written)
+    ]
+
+
+def _input_type(value: ir.Value, sizes: Mapping[str, int]) -> Type:
+    declared, shape = foreign.declared_type(value), dim_names(value)
+    if shape is None:
+        return declared
+    return Type(declared.dtype, tuple(n if isinstance(n, int) else dims.named(n, sizes[n]) for n in shape))
+
+
+class _Lifter:
+    def __init__(self, source: ir.Graph, settings: _Settings, outer: _Lifter | None) -> None:
+        self._settings = settings
+        self._outer = outer
+        self._opset = settings.opsets.get("", 1)
+        self._graph = EGraph(self._opset, settings.folding)
+        self._program = Program(source, self._graph, nested=outer is not None)
+        self._classes: dict[ir.Value, Value] = {}
+
+    def lift(self, input_types: Iterable[Type]) -> Program:
+        program = self._program
+        for value, input_type in zip(program.source.inputs, input_types, strict=True):
+            # An initializer that is also an input is only a default, except before IR 4, when all had to be inputs.
+            if value.const_value is None or self._settings.ir_version >= 4:
+                program.inputs[value] = self._define(value, self._graph.add_given(Value(input_type)))
+        program.outputs = self._lift_nodes(program.source)
+        return program
+
+    def _lift_nodes(self, graph: ir.Graph) -> list[Value]:
+        for value in graph.initializers.values():
+            if value not in self._classes and value.const_value is not None:
+                self._define_constant(value, value.const_value)
+        for node in graph:
+            self._lift_node(node)
+        return [self._class_of(value) for value in graph.outputs]
+
+    def _define(self, value: ir.Value, lifted: Value) -> Value:
+        self._classes[value] = lifted
+        if value.name:
+            lifted.names.append(value.name)
+        return lifted
+
+    def _define_constant(self, value: ir.Value, tensor: ir.TensorProtocol) -> None:
+        readers = {(node.op_type, *node.inputs) for node in value.consumers() if node.op_type != "Shape"}
+        const = constants.from_tensor(tensor, shared=len(readers) + value.is_graph_output() > 1)
+        self._define(value, self._graph.add_given(Value.of(const)))
+
+    def _class_of(self, value: ir.Value | None) -> Value:
+        if value is None:
+            return ABSENT
+        if value not in self._classes:
+            if self._outer is None:
+                raise ValueError(f"{value.name} is read but never defined")
+            outer = self._outer._class_of(value)
+            if outer.const is not None and outer.const.at_hand and outer.const.stored:
+                self._classes[value] = self._graph.add_given(Value.of(outer.const))
+            else:
+                self._program.captures[value] = self._classes[value] = self._graph.add_given(Value(outer.type))
+        return self._classes[value]
+
+    def _lift_node(self, source: ir.Node) -> None:
+        if not source.outputs:
+            return None
+        if (tensor := _constant_tensor(source)) is not None:
+            return self._define_constant(source.outputs[0], tensor)
+        inputs = [self._class_of(value) for value in source.inputs]
+        if (branch := self._branch_taken(source, inputs)) is not None:
+            self._graph.folded[FOLD_IF.name] += 1
+            self._program.operators.append(node_of(Op("If", {}), (inputs[0],), [UNKNOWN]))
+            results = self._lift_nodes(branch)
+        else:
+            draft = self._draft(source, inputs)
+            draft.source, draft.sources = source, (source.name or "",)
+            self._program.operators.append(draft)
+            results = self._graph.add_node(draft, draft.inputs if draft.op.operator is None else self._operands(draft))
+        for value, result in zip(source.outputs, results, strict=False):
+            self._define(value, result)
+        return None
+
+    def _operands(self, draft: Node) -> list[Value]:
+        """The inputs of a normal node, among which are the constants that its attributes became."""
+        return [v if v.id >= 0 or v is ABSENT else self._graph.add_given(v) for v in draft.inputs]
+
+    def _branch_taken(self, source: ir.Node, inputs: Sequence[Value]) -> ir.Graph | None:
+        if (source.domain, source.op_type) != ("", "If") or FOLD_IF.name not in self._settings.folding:
+            return None
+        condition = inputs[0].const
+        if condition is None or condition.size != 1:
+            return None
+        return source.attributes["then_branch" if condition.array().item() else "else_branch"].as_graph()
+
+    def _draft(self, source: ir.Node, inputs: list[Value]) -> Node:
+        attrs = {name: self._attribute(attr) for name, attr in source.attributes.items()}
+        if bodies := bodies_of(attrs):
+            captured = [self._class_of(value) for body in bodies for value in body.captures]
+            op = Op(source.op_type, attrs, len(source.outputs), domain=source.domain, opaque=True, unique=True)
+            return node_of(op, (*inputs, *captured), _control_flow_types(source, bodies))
+        standard = not source.domain and not source.overload and schema(source.op_type, self._opset) is not None
+        operator = OPERATORS.get(source.op_type)
+        pure = standard and not (operator and operator.random) and not opsets.is_training(source.op_type, inputs, attrs)
+        draft = self._normal_draft(source, inputs, attrs) if pure else None
+        if draft is None:
+            # Which outputs are asked for is part of what an unknown operator does.
+            attrs["outputs wanted"] = tuple(bool(value.name) for value in source.outputs)
+            types = foreign.infer_types(source, inputs, self._settings.opsets)
+            # Two outputs that merge need an Identity, which older opsets have for tensors alone.
+            merges = pure and all(result.dtype != ir.DataType.UNDEFINED for result in types)
+            op = Op(source.op_type, attrs, len(source.outputs), domain=source.domain, opaque=True, unique=not merges)
+            draft = node_of(op, tuple(inputs), types)
+        if pure and (operator is None or operator.folds) and FOLD_CONSTANTS.name in self._settings.folding:
+            types = [value.type for value in draft.outputs]
+            if draft.output.const is None and (folded := foreign.fold_in_runtime(source, inputs, types, self._opset)):
+                draft.outputs = tuple(map(Value.of, folded))
+        return draft
+
+    def _normal_draft(self, source: ir.Node, inputs: list[Value], attrs: Mapping[str, Any]) -> Node | None:
+        outputs = list(source.outputs)
+        spare = source.op_type in _SPARE_OUTPUTS
+        while len(outputs) > 1 and source.op_type != "Split" and _is_unread(outputs[-1], spare):
+            outputs.pop()
+        try:
+            return opsets.read(source.op_type, self._opset, inputs, attrs, len(outputs))
+        except _MALFORMED:
+            return None
+
+    def _attribute(self, attr: ir.Attr) -> Any:
+        match attr.type:
+            case ir.AttributeType.GRAPH:
+                return self._lift_body(attr.value)
+            case ir.AttributeType.GRAPHS:
+                return tuple(map(self._lift_body, attr.value))
+            case ir.AttributeType.TENSOR:
+                return constants.from_tensor(attr.value)
+            case ir.AttributeType.INT | ir.AttributeType.FLOAT | ir.AttributeType.STRING:
+                return attr.value
+            case ir.AttributeType.INTS | ir.AttributeType.FLOATS | ir.AttributeType.STRINGS:
+                return tuple(attr.value)
+        return ir.serde.serialize_attribute(attr).SerializeToString()
+
+    def _lift_body(self, graph: ir.Graph) -> Program:
+        return _Lifter(graph, self._settings, self).lift(map(foreign.declared_type, graph.inputs))
+
+
+def bodies_of(attrs: Mapping[str, Any]) -> list[Program]:
+    """The programs in an op's attributes, in the order in which their captures follow its own inputs."""
+    values = [attrs[name] for name in sorted(attrs)]
+    return [item for v in values for item in (v if isinstance(v, tuple) else (v,)) if isinstance(item, Program)]
+
+
+def _is_unread(output: ir.Value, spare: bool) -> bool:
+    return not output.name or (spare and not output.uses() and not output.is_graph_output())
+
+
+def _control_flow_types(source: ir.Node, bodies: Sequence[Program]) -> list[Type]:
+    if (source.domain, source.op_type) == ("", "If") and len(bodies) == 2:
+        return [_either(a.type, b.type) for a, b in zip(bodies[0].outputs, bodies[1].outputs, strict=True)]
+    types = [foreign.declared_type(value) for value in source.outputs]
+    if not source.domain and source.op_type in ("Loop", "Scan"):
+        results = bodies[0].outputs[-len(types) :]
+        return [Type(r.dtype, None) if t == UNKNOWN else t for t, r in zip(types, results, strict=True)]
+    return types
+
+
+def _either(a: Type, b: Type) -> Type:
+    """The type of a value that has one of two."""
+    if a.dtype != b.dtype or a.container != b.container:
+        return UNKNOWN
+    if a.shape is None or b.shape is None or len(a.shape) != len(b.shape):
+        return Type(a.dtype, None, a.container)
+    sizes: list[Dim] = [m if m == n else dims.unknown(dims.hint(m)) for m, n in zip(a.shape, b.shape, strict=True)]
+    return Type(a.dtype, tuple(sizes))
+
+
+def _constant_tensor(node: ir.Node) -> ir.TensorProtocol | None:
+    if (node.domain, node.op_type) != ("", "Constant") or len(node.attributes) != 1:
+        return None
+    [attr] = node.attributes.values()
+    if attr.type == ir.AttributeType.TENSOR:
+        return attr.as_tensor()
+    dtype = {"value_float": np.float32, "value_int": np.int64}.get(attr.name.removesuffix("s"))
+    return None if dtype is None else ir.tensor(np.array(attr.value, dtype))

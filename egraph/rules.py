@@ -1,0 +1,98 @@
+"""Rules: a pattern, and a function that says what a match equals.
+
+    @rule(Transpose(Transpose(x, perm=p), perm=q))
+    def merge_transposes(x: Value, p: Perm, q: Perm) -> Value:
+        '''Two Transposes are one.'''
+        return Transpose(x, perm=[p[i] for i in q])
+
+The function's name is the rule's, and its docstring's first line describes it. It takes any of the pattern's
+variables by name, and any of `root` (the matched value), `node` (the outermost node) and `graph` (the e-graph). It
+returns the equal value, one for each output of `node`, or None or a `Refusal` to decline. A result of another type
+or shape than `root`, or one that the model's opset cannot write, is declined for it.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from eqfuse.egraph.patterns import Pattern, Var
+from eqfuse.egraph.terms import Node, Refusal, Value
+
+Perm: TypeAlias = tuple[int, ...]
+Axes: TypeAlias = tuple[int, ...]
+Outcome: TypeAlias = Value | Sequence[Value] | Mapping[Value, Value] | Refusal | None
+
+
+@dataclass(frozen=True)
+class Match:
+    root: Value
+    nodes: tuple[Node, ...]  # outermost first
+    bindings: Mapping[str, Any]
+
+    def __getitem__(self, variable: str) -> Any:
+        return self.bindings.get(variable)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Switch:
+    """Anything that `--enable` and `--disable` can name and that the report counts."""
+
+    name: str
+    description: str
+    family: str
+    enabled: bool = True
+    exact: bool = True  # False if it changes results by more than rounding
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule(Switch):
+    pattern: Pattern
+    function: Callable[..., Outcome]
+    group_by: Var | None = None
+
+    @cached_property
+    def parameters(self) -> tuple[str, ...]:
+        return tuple(inspect.signature(self.function).parameters)
+
+
+def rule(
+    pattern: Pattern, *, group_by: Var | None = None, enabled: bool = True, exact: bool = True
+) -> Callable[[Callable[..., Outcome]], Rule]:
+    """Make a rule of a function.
+
+    With `group_by`, the rule is about siblings. It runs once, after the others have saturated. It takes `matches`,
+    all the matches that agree on that variable, and returns a mapping from values to their equals.
+    """
+
+    def define(function: Callable[..., Outcome]) -> Rule:
+        return Rule(
+            name=function.__name__,
+            description=(inspect.getdoc(function) or "").partition("\n")[0],
+            family=function.__module__.rpartition(".")[2],
+            enabled=enabled,
+            exact=exact,
+            pattern=pattern,
+            function=function,
+            group_by=group_by,
+        )
+
+    return define
+
+
+# The e-graph applies these itself as it takes in nodes, so that they cost no round of matching.
+FOLD_CONSTANTS = Switch(
+    name="fold_constants",
+    description="An operator on constants is a constant, unless that would bloat the file.",
+    family="folding",
+)
+FOLD_SHAPES = Switch(
+    name="fold_shapes",
+    description="Shape arithmetic with a static result is a constant, and equal dynamic results are one.",
+    family="folding",
+)
+FOLD_IF = Switch(name="fold_if", description="An If on a constant is the branch that it takes.", family="folding")
+FOLDING = (FOLD_CONSTANTS, FOLD_SHAPES, FOLD_IF)
