@@ -1,0 +1,128 @@
+"""Fusion, the last stratum of saturation: every legal kernel becomes a priced e-node of the classes that it stores."""
+
+import itertools
+import time
+from collections import Counter
+from collections.abc import Collection, Hashable, Iterator
+
+from eqfuse.egraph.ancestry import Ancestry
+from eqfuse.egraph.kernels import Kernel, Step, Target
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.rules import Switch
+from eqfuse.egraph.terms import Node, Refusal
+from eqfuse.rewrites.regions import Regions, root_stores
+
+
+def _fusion(name: str, description: str) -> Switch:
+    return Switch(name=name, description=description, family="fusion")
+
+
+ELEMENTWISE = _fusion("fuse_elementwise", "Elementwise and broadcast operators share a kernel.")
+REDUCTION = _fusion("fuse_reduction", "A reduction shares a kernel with what comes before and after it.")
+EPILOGUE = _fusion("fuse_epilogue", "A Conv or MatMul shares a kernel with its bias and its epilogue.")
+MOVEMENT = _fusion("fuse_movement", "A Transpose, Slice or other copy becomes a strided load or store of a kernel.")
+OUTPUTS = _fusion("fuse_outputs", "A kernel stores the results of several of its operators.")
+RECOMPUTE = _fusion("recompute", "A producer is computed again in each kernel that reads it.")
+RULES = (ELEMENTWISE, REDUCTION, EPILOGUE, MOVEMENT, OUTPUTS, RECOMPUTE)
+
+MOST_KERNELS = 400_000  # listed, counting those that the target then refuses
+_TURN = 64  # kernels that one root lists before the next has its turn, so that a budget is shared fairly
+
+
+class Candidates:
+    """The kernels that extraction chooses from: the cheapest for each pair of inputs and stores."""
+
+    def __init__(self, ancestry: Ancestry, target: Target, enabled: Collection[str]) -> None:
+        self.ancestry = ancestry
+        self.target = target
+        self.recompute = RECOMPUTE.name in enabled
+        self.matched: Counter[str] = Counter()
+        self.limits_hit: list[str] = []
+        self._enabled = frozenset(enabled)
+        self._best: dict[Hashable, Step] = {}
+        self._kinds = {node: node.kind for node in ancestry.nodes}
+        self.singles: list[Step] = []
+        for node in ancestry.nodes:
+            # A Split of many parts has too many subsets: past the first few, each part is offered alone.
+            subsets = list(itertools.islice(root_stores(ancestry, node), _TURN + 1))
+            if len(subsets) > _TURN:
+                subsets = [subsets[0], *((value,) for value in subsets[0])]
+                self._hit("stores of one operator")
+            self.singles += filter(None, (self.legal(Kernel.of([node], stores)) for stores in subsets))
+        for step in self.singles:
+            self.add(step)
+
+    @property
+    def steps(self) -> list[Step]:
+        return list(self._best.values())
+
+    def legal(self, kernel: Kernel) -> Step | None:
+        """`kernel` with its price, unless a rule that it needs is off or the target refuses it."""
+        rules = self._rules_of(kernel)
+        if not self._enabled.issuperset(rules):
+            return None
+        price = self.target.price(kernel)
+        return None if isinstance(price, Refusal) else Step(kernel, price, rules)
+
+    def add(self, step: Step) -> None:
+        self.matched.update(step.rules)
+        key = self.key(step.kernel)
+        rival = self._best.setdefault(key, step)
+        if rival is not step and (step.price.cost, step.kernel.weight) < (rival.price.cost, rival.kernel.weight):
+            self._best[key] = step
+
+    def key(self, kernel: Kernel) -> Hashable:
+        """Equal for kernels that can replace each other in any plan."""
+        return frozenset(kernel.inputs), frozenset(kernel.stores), self.recompute or frozenset(kernel.nodes)
+
+    def grow(self, deadline: float | None = None, budget: int = MOST_KERNELS) -> None:
+        """Add every kernel of the family in `regions`."""
+        if self._enabled.isdisjoint([ELEMENTWISE.name, REDUCTION.name, EPILOGUE.name]):
+            return
+        regions = Regions(self.ancestry, self.target)
+        roots = [regions.kernels(node) for node, kind in self._kinds.items() if kind.fuses and kind is not Kind.VIEW]
+        turn = max(1, min(_TURN, budget // max(len(roots), 1)))
+        while roots:
+            unfinished: list[Iterator[tuple[Kernel, bool]]] = []
+            for kernels in roots:
+                if budget <= 0 or (deadline is not None and time.monotonic() > deadline):
+                    self._hit("kernels" if budget <= 0 else "time")
+                    unfinished = []
+                    break
+                listed = self._take(itertools.islice(kernels, turn))
+                budget -= listed
+                if listed == turn:
+                    unfinished.append(kernels)
+            roots = unfinished
+        if regions.truncated:
+            self._hit("kernel size")
+
+    def _take(self, kernels: Iterator[tuple[Kernel, bool]]) -> int:
+        listed = 0
+        for kernel, recomputes in kernels:
+            listed += 1
+            if step := self.legal(kernel):
+                self.add(step)
+                self.matched[RECOMPUTE.name] += recomputes and self.recompute
+        return listed
+
+    def _hit(self, limit: str) -> None:
+        if limit not in self.limits_hit:
+            self.limits_hit.append(limit)
+
+    def _rules_of(self, kernel: Kernel) -> tuple[str, ...]:
+        if len(kernel.nodes) == 1:
+            return ()
+        kinds = set(map(self._kinds.__getitem__, kernel.nodes))
+        rules = [EPILOGUE if Kind.CUBE in kinds else REDUCTION if Kind.REDUCTION in kinds else ELEMENTWISE]
+        if Kind.MOVEMENT in kinds:
+            rules.append(MOVEMENT)
+        if len(kernel.stores) > 1 and not set(kernel.stores) <= set(kernel.nodes[-1].outputs):
+            rules.append(OUTPUTS)
+        return tuple(rule.name for rule in rules)
+
+
+def recomputed(kernels: Collection[Kernel]) -> list[Node]:
+    """The nodes that a plan runs in more than one kernel."""
+    runs = Counter(node for kernel in kernels for node in kernel.nodes if node.kind is not Kind.VIEW)
+    return [node for node, count in runs.items() if count > 1]

@@ -1,0 +1,34 @@
+"""Every rule that eqfuse ships, and the choice of those that a run applies."""
+
+from collections.abc import Collection
+from types import ModuleType
+
+from eqfuse.egraph.errors import InputError, unknown_name
+from eqfuse.egraph.rules import FOLDING, Rule, Switch
+from eqfuse.rewrites import fusion, noops
+
+_FAMILIES: list[ModuleType] = [
+    noops,
+]
+
+REWRITES = tuple(rule for family in _FAMILIES for rule in vars(family).values() if isinstance(rule, Rule))
+ALL: tuple[Switch, ...] = (*FOLDING, *REWRITES, *fusion.RULES)
+
+
+def select(enable: Collection[str] = (), disable: Collection[str] = (), *, rewrites: bool = True) -> set[str]:
+    """The names of the rules that are on. A name may be a family's; a rule's own name beats its family's."""
+    known = {name for rule in ALL for name in (rule.name, rule.family)}
+    for name in (*enable, *disable):
+        if name not in known:
+            raise unknown_name("rule", name, known, "`eqfuse rules` lists them")
+        if name in enable and name in disable:
+            raise InputError(f"The rule {name!r} is both enabled and disabled; drop one of the two.")
+
+    def is_on(rule: Switch) -> bool:
+        for name in (rule.name, rule.family):
+            # A rule that changes results has to be asked for by its own name.
+            if name in disable or (name in enable and (rule.exact or name == rule.name)):
+                return name in enable
+        return rule.enabled and (rewrites or rule in fusion.RULES)
+
+    return {rule.name for rule in ALL if is_on(rule)}

@@ -1,0 +1,156 @@
+"""The family of kernels: convex regions grown backward from one root, with any subset of their escaping values stored.
+
+A region takes one e-node for each class that it computes. It is convex if none of its inputs needs one of those
+classes. A view is its input's buffer, so it is only ever a link between two other members.
+"""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from eqfuse.egraph.ancestry import Ancestry
+from eqfuse.egraph.kernels import MOST_MEMBERS, Kernel, Target
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.terms import Node, Value
+
+
+class _Partial(NamedTuple):
+    nodes: tuple[Node, ...]  # in topological order
+    makers: Mapping[Value, Node]  # the classes that are computed inside
+    inside: int  # the same classes, as a mask
+    outside: int  # the inputs so far, and all that they need
+    frontier: tuple[Value, ...]  # read by a member, and not yet placed inside or outside; the deepest is last
+
+
+class Regions:
+    def __init__(self, ancestry: Ancestry, target: Target) -> None:
+        self._ancestry = ancestry
+        self._target = target
+        self._options = {
+            value: fusable
+            for value, nodes in ancestry.makers.items()
+            if (fusable := [node for node in nodes if node.kind.fuses])
+        }
+        self._depth = {value: (ancestry.needs[value].bit_count(), value.id) for value in self._options}
+        self._views = {node for node in ancestry.nodes if node.kind is Kind.VIEW}
+        self._successors = {
+            value: list(dict.fromkeys(out for node in readers for out in ancestry.useful_outputs(node)))
+            for value, readers in ancestry.readers.items()
+        }
+        self.truncated = False  # whether a region stopped growing only because it had `MOST_MEMBERS`
+
+    def kernels(self, root: Node) -> Iterator[tuple[Kernel, bool]]:
+        """Every kernel of several nodes that ends in `root`, and whether an escaping value is left unstored."""
+        results = self._ancestry.useful_outputs(root)
+        for region in self._grow(root, results):
+            whole = Kernel.of(region.nodes, ())
+            escaping = self._escaping(region, results, whole.inputs)
+            for stored in root_stores(self._ancestry, root):
+                for count in range(len(escaping) + 1):
+                    for extra in itertools.combinations(escaping, count):
+                        yield Kernel(whole.nodes, whole.inputs, (*stored, *extra)), count < len(escaping)
+
+    def _grow(self, root: Node, results: Sequence[Value]) -> Iterator[_Partial]:
+        """Decide the frontier deepest class first, so that each region is reached in exactly one way."""
+        ancestry = self._ancestry
+        inside = sum(map(ancestry.bit, results))
+        start = _Partial((root,), dict.fromkeys(results, root), inside, 0, ())
+        pending = [partial for partial in [self._with_inputs(start, root)] if partial]
+        while pending:
+            partial = pending.pop()
+            if not partial.frontier:
+                if len(partial.nodes) > 1:
+                    yield partial
+                continue
+            value, partial = partial.frontier[-1], partial._replace(frontier=partial.frontier[:-1])
+            if not partial.outside & ancestry.bit(value):
+                pending += filter(None, (self._include(partial, value, node) for node in self._options[value]))
+            if excluded := self._exclude(partial, value):
+                pending.append(excluded)
+
+    def _exclude(self, partial: _Partial, value: Value) -> _Partial | None:
+        needs = self._ancestry.needs.get(value, 0)
+        if needs & partial.inside or any(node.inputs[0] is value for node in partial.nodes if node in self._views):
+            return None
+        return partial._replace(outside=partial.outside | needs)
+
+    def _include(self, partial: _Partial, value: Value, node: Node) -> _Partial | None:
+        makers = {**partial.makers, value: node}
+        nodes: tuple[Node, ...] | None = (node, *partial.nodes)
+        if node in partial.nodes or any(operand in makers for operand in node.inputs):
+            nodes = _sorted(partial.nodes[-1], makers)
+        if nodes is None:
+            return None
+        grown = _Partial(nodes, makers, partial.inside | self._ancestry.bit(value), partial.outside, partial.frontier)
+        completed = self._with_inputs(grown, node)
+        if completed is None or not self._target.may_grow(Kernel.of(nodes, nodes[-1].outputs)):
+            return None
+        if len(nodes) > MOST_MEMBERS:
+            self.truncated = True
+            return None
+        return completed
+
+    def _with_inputs(self, partial: _Partial, node: Node) -> _Partial | None:
+        """Put a new member's inputs on the frontier, or outside if nothing fusable computes them."""
+        frontier = set(partial.frontier)
+        for value in node.operands:
+            if value in partial.makers:
+                continue
+            if value in self._options and not partial.outside & self._ancestry.bit(value):
+                frontier.add(value)
+            elif excluded := self._exclude(partial, value):
+                partial = excluded
+            else:
+                return None
+        return partial._replace(frontier=tuple(sorted(frontier, key=self._depth.__getitem__)))
+
+    def _escaping(self, region: _Partial, results: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+        """The inner values with a reader that reaches an output without passing through the region."""
+        buffers: dict[Value, Value] = {}
+        escaping: dict[Value, None] = {}
+        horizon = max(self._ancestry.position[value] for value in results)
+        for node in region.nodes[:-1]:
+            for value in self._ancestry.useful_outputs(node):
+                if region.makers.get(value, node) is node and value not in inputs:
+                    buffer = buffers[value] = buffers.get(node.inputs[0], value) if node in self._views else value
+                    if buffer not in escaping and self._escapes(value, region.makers, horizon):
+                        escaping[buffer] = None
+        return list(escaping)
+
+    def _escapes(self, start: Value, inside: Mapping[Value, Node], horizon: int) -> bool:
+        outputs, position = self._ancestry.outputs, self._ancestry.position
+        pending, seen = [start], {start}
+        while pending:
+            value = pending.pop()
+            if value in outputs or position[value] > horizon:  # past the root, no path leads back into the region
+                return True
+            for successor in self._successors[value]:
+                if successor not in inside and successor not in seen:
+                    seen.add(successor)
+                    pending.append(successor)
+        return False
+
+
+def root_stores(ancestry: Ancestry, node: Node) -> Iterator[tuple[Value, ...]]:
+    """What a node may store. A value is stored once, so one that others compute too may be left to them."""
+    results = ancestry.useful_outputs(node)
+    contested = [value for value in results if len(results) > 1 and len(ancestry.makers[value]) > 1]
+    for count in range(len(contested) + 1):
+        for skipped in itertools.combinations(contested, count):
+            if count < len(results):
+                yield tuple(value for value in results if value not in skipped)
+
+
+def _sorted(root: Node, makers: Mapping[Value, Node]) -> tuple[Node, ...] | None:
+    """The members in topological order, or None if they form a cycle."""
+    done: dict[Node, None] = {}
+    path = [root]
+    while path:
+        producer = next((makers[v] for v in path[-1].inputs if v in makers and makers[v] not in done), None)
+        if producer is None:
+            done[path.pop()] = None
+        elif producer in path:
+            return None
+        else:
+            path.append(producer)
+    return tuple(done)
