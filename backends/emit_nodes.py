@@ -1,0 +1,66 @@
+"""Writing e-nodes as ONNX nodes of one opset, into a graph or a function's body."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import onnx_ir as ir
+
+from eqfuse.egraph import opsets
+from eqfuse.egraph.building import draft_nodes
+from eqfuse.egraph.composites import expand
+from eqfuse.egraph.constants import Constant
+from eqfuse.egraph.normal_form import attribute_types
+from eqfuse.egraph.terms import ABSENT, Node, Value
+
+
+class NodeWriter:
+    def __init__(
+        self, opset: int, outside: Callable[[Value], ir.Value], temporary: Callable[[Value], ir.Value]
+    ) -> None:
+        """`outside` supplies the values that no written node computes, and `temporary` those of expansions."""
+        self.nodes: list[ir.Node] = []
+        self.values: dict[Value, ir.Value] = {}
+        self._opset, self._outside, self._temporary = opset, outside, temporary
+
+    def read(self, value: Value) -> ir.Value:
+        if value not in self.values:
+            self.values[value] = self._outside(value)
+        return self.values[value]
+
+    def write(self, node: Node, outputs: Sequence[ir.Value]) -> ir.Node:
+        """Write a normal node, in plain operators if the opset lacks it. Gives the node that has `outputs`."""
+        # A copy for an output's name is the one normal node whose input may be of any type.
+        spelled = ({}, list(node.inputs)) if node.name == "Identity" else opsets.write(node, self._opset)
+        if spelled is not None:
+            attrs, inputs = spelled
+            return self.append("", node.name, inputs, _attributes(node.name, attrs, self._opset), outputs)
+        definition = expand(node)
+        if definition is None:
+            raise ValueError(f"opset {self._opset} cannot write {node}")
+        *steps, last = draft_nodes([definition], node.inputs)
+        for step in steps:
+            if not all(value.const and value.const.stored for value in step.outputs):
+                results = [self._temporary(value) for value in step.outputs]
+                self.write(step, results)
+                self.values.update(zip(step.outputs, results, strict=True))
+        return self.write(last, outputs)
+
+    def append(
+        self, domain: str, name: str, inputs: Sequence[Value], attrs: Sequence[ir.Attr], outputs: Sequence[ir.Value]
+    ) -> ir.Node:
+        operands = [None if value is ABSENT else self.read(value) for value in inputs]
+        self.nodes.append(ir.Node(domain, name, operands, attrs, outputs=outputs))
+        return self.nodes[-1]
+
+    def constant_node(self, const: Constant, output: ir.Value) -> ir.Value:
+        tensor = ir.Tensor(const.array(), const.dtype) if const.at_hand else const.as_tensor()
+        self.append("", "Constant", [], [ir.AttrTensor("value", tensor)], [output])
+        return output
+
+
+def _attributes(name: str, attrs: Mapping[str, Any], opset: int) -> list[ir.Attr]:
+    types = attribute_types(name, opset)
+    return [
+        ir.Attr(key, types[key], value.as_tensor() if isinstance(value, Constant) else value)
+        for key, value in attrs.items()
+    ]
