@@ -1,0 +1,3 @@
+from eqfuse.cli import main
+
+main()

@@ -1,0 +1,31 @@
+"""From a tensor that verification found to differ, to the rules responsible."""
+
+from collections.abc import Sequence
+
+from eqfuse.backends.emit import Emitted
+from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_SHAPES
+from eqfuse.egraph.saturation import derivations_behind
+from eqfuse.egraph.terms import Node
+from eqfuse.search import Outcome
+
+
+def rules_responsible(tensor: str | None, outcomes: Sequence[Outcome], emitted: Emitted) -> list[str]:
+    """The rules behind the nodes between `tensor` and the model's last tensors before it, which still agree."""
+    main = outcomes[0]
+    culprit = next((value for value, name in emitted.value_names.items() if name == tensor), None)
+    if culprit is None:
+        return []
+    makers = {value: node for node in reversed(main.plan.nodes) for value in node.outputs}
+    suspects: dict[Node, None] = {}
+    pending = [culprit]
+    while pending:
+        if (node := makers.get(pending.pop())) is not None and node not in suspects:
+            suspects[node] = None
+            pending += [value for value in node.inputs if emitted.value_names.get(value) not in value.names]
+    graph = main.program.graph
+    rules = {derivation.rule for derivation in derivations_behind(graph, main.saturation, suspects, [culprit])}
+    if not rules and any(node.op.operator is None for node in suspects):
+        rules = {name for body in outcomes[1:] for name in body.rules_used()}
+    if not rules and any(value.const or value.on_host for node in suspects for value in (*node.inputs, culprit)):
+        rules = {FOLD_CONSTANTS.name, FOLD_SHAPES.name} & graph.folded.keys()
+    return sorted(rules)

@@ -1,0 +1,167 @@
+"""The command line. Each command calls the Python function of its name, and imports it only then."""
+
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import astuple
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+import eqfuse
+from eqfuse import defaults
+from eqfuse.egraph.errors import EqfuseError, InputError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+InputShape = Annotated[str | None, Option(metavar="SHAPES", help='Fix input shapes, as in "x:1,3,224,224;y:1,128".')]
+Inputs = Annotated[Path | None, Option(metavar="FEED.npz", help="Verify on these inputs instead of invented ones.")]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"eqfuse {eqfuse.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _commands(
+    version: Annotated[
+        bool, Option("--version", callback=_show_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Find the provably cheapest fused form of an ONNX model."""
+
+
+@app.command()
+def optimize(
+    model: Annotated[Path, Argument(help="An .onnx or .onnxtxt file.", readable=False)],
+    output: Annotated[Path | None, Option("--output", "-o", help="Write the optimized model here.")] = None,
+    target: Annotated[str, Option(help="A name from `eqfuse targets`, or an .ini or .toml file.")] = defaults.TARGET,
+    strategy: Annotated[str, Option(help=f"One of {', '.join(defaults.STRATEGIES)}.")] = "optimal",
+    emit: Annotated[str, Option(help="functions: a local function for each fused kernel; flat: none.")] = "functions",
+    input_shape: InputShape = None,
+    dim: Annotated[list[str] | None, Option(metavar="NAME=SIZE", help="Price a dynamic dimension at a size.")] = None,
+    inputs: Inputs = None,
+    verify: Annotated[bool, Option(help="Compare the result with the original in onnxruntime.")] = True,
+    time_limit: Annotated[
+        float, Option(metavar="SECONDS", help="Then take the best plan so far.")
+    ] = defaults.TIME_LIMIT,
+    enable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch on a rule or a family.")] = None,
+    disable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch off a rule or a family.")] = None,
+    rewrites: Annotated[bool, Option(help="Rewrite the graph as well as fusing it.")] = True,
+    precision: Annotated[str, Option(help="Price fp32 as fp16, as ATC runs it, or keep it.")] = "fp16",
+    opset: Annotated[int | None, Option(metavar="N", help="Upgrade the model to this opset first.")] = None,
+    report: Annotated[Path | None, Option(metavar="R.json", help="Write the full report here.")] = None,
+    dump_egraph: Annotated[Path | None, Option(metavar="E.json", help="Write the priced e-graph here.")] = None,
+) -> None:
+    """Rewrite and fuse a model, verify the result and write it."""
+    from eqfuse.shapes import parse_dims
+    from eqfuse.summary import summarise
+
+    with _progress():
+        result = eqfuse.optimize(
+            model,
+            output=output,
+            target=target,
+            strategy=strategy,
+            emit=emit,
+            input_shape=input_shape,
+            dim=parse_dims(dim or []),
+            inputs=inputs,
+            verify=verify,
+            time_limit=time_limit,
+            enable=enable or [],
+            disable=disable or [],
+            rewrites=rewrites,
+            precision=precision,
+            opset=opset,
+            report=report,
+            dump_egraph=dump_egraph,
+        )
+    print(summarise(result.report, output))
+
+
+@app.command()
+def verify(
+    original: Annotated[Path, Argument(readable=False)],
+    candidate: Annotated[Path, Argument(readable=False)],
+    inputs: Inputs = None,
+    input_shape: InputShape = None,
+) -> None:
+    """Check in onnxruntime that two models give the same answers."""
+    verdict = eqfuse.verify(original, candidate, inputs=inputs, input_shape=input_shape)
+    if not verdict.verified:
+        raise EqfuseError(f"{candidate} is not verified against {original}: {verdict.reason}")
+    print(f"verified: the largest difference is {verdict.max_error:.1e}")
+
+
+@app.command()
+def calibrate(
+    profile: Annotated[Path, Argument(help="An op_summary or kernel_details CSV from msprof.", readable=False)],
+    target: Annotated[str, Option(help="The chip that was profiled.")],
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FITTED.toml", help="Write the fit here.")] = None,
+    predict: Annotated[Path | None, Option(metavar="OUT.csv", help="Price each row instead of fitting.")] = None,
+) -> None:
+    """Fit a chip's cost model to measured kernel times."""
+    print(eqfuse.calibrate(profile, target=target, output=output, predict=predict))
+
+
+@app.command()
+def rules() -> None:
+    """List the rules that --enable and --disable can name."""
+    rows = [(r.name, r.family, r.description + " (off by default)" * (not r.enabled)) for r in eqfuse.rules()]
+    _print_table(["rule", "family", "description"], rows)
+
+
+@app.command()
+def targets() -> None:
+    """List the targets."""
+    _print_table(["target", "product", "description", "unit", "constants"], map(astuple, eqfuse.targets()))
+
+
+def _print_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    table = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+@contextmanager
+def _progress() -> Iterator[None]:
+    """Show the current phase, on a terminal only."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.console import Console
+
+    with Console(stderr=True).status("starting") as status:
+
+        class Show(logging.Handler):
+            def emit(self, record: logging.LogRecord) -> None:
+                status.update(record.getMessage())
+
+        logger = logging.getLogger("eqfuse.progress")
+        logger.setLevel(logging.INFO)
+        logger.addHandler(Show())
+        yield
+
+
+def main() -> None:
+    try:
+        app(prog_name="eqfuse")
+    except (SystemExit, KeyboardInterrupt):
+        raise
+    except BaseException as error:  # a panic in egglog is no `Exception`
+        if os.environ.get("EQFUSE_DEBUG"):
+            traceback.print_exc()
+        message = str(error)
+        if not isinstance(error, EqfuseError):
+            message = f"Internal error ({type(error).__name__}: {error}); run with EQFUSE_DEBUG=1 and report the trace."
+        print(f"eqfuse: {' '.join(message.split())}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,33 @@
+"""Getting a loaded model ready to lift: its local functions are inlined, and every node has a name of its own."""
+
+import onnx_ir as ir
+from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
+
+from eqfuse.backends.naming import Names
+
+
+def inline_functions(model: ir.Model) -> None:
+    """Inline the local functions, so that rules and kernels reach across them. One of another opset stays a call."""
+    if not model.functions:
+        return
+    imports = dict(model.opset_imports)
+    agreeing = {
+        function.identifier()
+        for function in model.functions.values()
+        if all(imports.setdefault(domain, version) == version for domain, version in function.opset_imports.items())
+    }
+    defined = {function.domain for function in model.functions.values()}
+    InlinePass(criteria=lambda function: function.identifier() in agreeing)(model)
+    RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
+    graphs = [model.graph, *(function.graph for function in model.functions.values())]
+    used = {node.domain for graph in graphs for node in graph.all_nodes()}
+    for domain in defined - used - {""}:
+        model.opset_imports.pop(domain, None)
+
+
+def name_nodes(model: ir.Model) -> None:
+    """Reports refer to nodes by name, so one that has none, or another's, is given one."""
+    nodes = list(model.graph.all_nodes())
+    names = Names(node.name for node in nodes)
+    for node in nodes:
+        node.name = names.claim([node.name], node.name or node.op_type)

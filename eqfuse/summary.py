@@ -1,0 +1,55 @@
+"""A report in a few lines, for the terminal."""
+
+import textwrap
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+_LABEL = 16
+
+
+def summarise(report: Mapping[str, Any], output: Path | None) -> str:
+    before, after, unit = report["before"], report["after"], report["unit"]
+    sizes = ", ".join(f"{name}={size}" for name, size in report["dims"].items())
+    ratio = f"  ({report['unfused_cost'] / report['cost']:.2f}x)" if report["cost"] else ""
+    used = [f"{name}:{counts['used']}" for name, counts in report["rules"].items() if counts["used"]]
+    rows = {
+        "target": report["target"] + (f", priced at {sizes}" if sizes else ""),
+        "operators": f"{before['operators']} -> {after['operators']}",
+        "kernels": f"{before['kernels']} -> {after['kernels']}",
+        "predicted time" if unit == "us" else "cost": (
+            f"{_amount(report['unfused_cost'], unit)} -> {_amount(report['cost'], unit)}{ratio}"
+        ),
+        "traffic": f"{_amount(before['traffic'], 'bytes')} -> {_amount(after['traffic'], 'bytes')}",
+        "status": _status(report),
+        "verified": _verification(report["verification"]),
+        "rules used": " ".join(used) or "none",
+    }
+    lines = [
+        textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL), subsequent_indent=" " * _LABEL)
+        for label, text in rows.items()
+    ]
+    return "\n".join([*lines, f"{'written'.ljust(_LABEL)}{output or 'no model; name a file with -o'}"])
+
+
+def _amount(amount: float, unit: str) -> str:
+    if unit == "bytes" and amount >= 1e4:
+        return f"{amount / 1e6:,.1f} MB" if amount >= 1e6 else f"{amount / 1e3:,.1f} kB"
+    return f"{amount:,.0f} {unit}" if amount == int(amount) else f"{amount:,.{1 if amount >= 100 else 3}f} {unit}"
+
+
+def _status(report: Mapping[str, Any]) -> str:
+    search = report["search"]
+    space = f"{search['e_nodes']:,} e-nodes, {search['candidates']:,} candidate kernels"
+    if report["status"] == "optimal":
+        return f"optimal (saturated: {space})"
+    limits = f"; limits hit: {', '.join(report['limits_hit'])}" if report["limits_hit"] else ""
+    return f"feasible, lower bound {_amount(report['lower_bound'], report['unit'])} ({space}){limits}"
+
+
+def _verification(verification: Mapping[str, Any]) -> str:
+    if verification["status"] == "verified":
+        return f"yes, in onnxruntime (largest difference {verification['max_error']:.1e})"
+    if verification["status"] == "mismatch":
+        return f"NO, a rule that changes results is on. {verification['reason']}"
+    return f"NO, unverified. {verification['reason']}"
