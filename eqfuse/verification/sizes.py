@@ -70,14 +70,14 @@ def _distinct(names: list[str], spatial: set[str], priced: Mapping[str, int], va
     step = variant % 2
     if step:
         names = names[:1] + names[:0:-1]
-    small, large = count(2 + step, 2), count(2 + step)
+    small, large = count(2 + step, 2), count(2)
     sizes: Sizes = {}
     for position, name in enumerate(names):
         if position == 1:
             small = count(7 - step, 2)  # A sequence must be long enough to have padding and several tokens.
         options = (_IMAGE_STRIDE * n for n in large) if name in spatial else small
         sizes[name] = next(size for size in options if size != priced.get(name, _DEFAULT_PRICED_SIZE))
-    if step:  # Stepping past a priced size may have landed on the first variant's.
+    if step:  # The middle one of the names, or one that stepped past a priced size, may repeat the first variant.
         first = _distinct(names[:1] + names[:0:-1], spatial, priced, 0)
         sizes |= {name: size * 3 for name, size in sizes.items() if size == first[name]}
     return sizes
