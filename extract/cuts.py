@@ -1,37 +1,52 @@
 """Finding entry rows that a solution of the program violates, whether it is integral or not.
 
-If a class c of a set S is stored, some chosen kernel enters S: it stores a member and reads none. A cycle breaks this
-rule. So does a fractional solution in which two half-chosen ways to c share one half-stored value.
+If a class of a set S is stored, some chosen kernel enters S: it stores a member and reads none. So in a row that asks
+for one of some kernels, those that read S can be replaced by those that enter it. A cycle breaks such a row. So does a
+fractional solution in which two half-chosen kernels share one half-stored value, as around a residual connection.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 
 from eqfuse.extract.components import components
 from eqfuse.extract.core import Core
+from eqfuse.extract.program import Cut, Program
 
 _VIOLATION = 1e-2
-_GROWTH = 24  # The most classes that a set grows to, in search of a violation.
+_GROWTH = 16  # The most classes that a set grows to, in search of a violation.
 _FILLING = 300  # The most unused classes that are looked at to strengthen a row.
 
-Cut = tuple[set[int], int]  # S and c.
 
-
-def violated_cuts(core: Core, values: Mapping[int, float]) -> list[Cut]:
+def violated_cuts(program: Program, values: Mapping[int, float]) -> list[Cut]:
     """`values` holds each x above 0. For an integral solution, the list is empty only if there is no cycle."""
+    core = program.core
     support = _Support(core, values)
-    parents = defaultdict(set, {stored: core.read_by(choices) for stored, choices in support.storers.items()})
     cuts = []
-    covered: set[int] = set()
-    for group in components(list(support.storers), parents):
-        fullest = max(group, key=support.amount)
-        if len(group) > 1 and support.inflow(set(group)) < support.amount(fullest) - _VIOLATION:
-            cuts.append((set(group), fullest))
+    parents = defaultdict(set, {stored: core.read_by(choices) for stored, choices in support.storers.items()})
+    groups = list(components(list(support.storers), parents))
+    for group in groups:
+        if len(group) > 1 or group[0] in parents[group[0]]:
+            fullest = max(group, key=support.amount)
+            if support.total(_entering(core, support.storers, (), set(group))) < support.amount(fullest) - _VIOLATION:
+                cuts.append(support.cut((), set(group), fullest))
+
+    for used, row in program.shared_rows(values):
+        if inside := support.grow(used, set(), 1.0):
+            cuts.append(support.cut(row.tolist(), inside, None))
+    for group in groups:
         for member in group:
-            if len(support.storers[member]) > 1 and member not in covered and (inside := support.grow(member)):
-                cuts.append((inside, member))
-                covered |= inside
-    return [(support.fill(inside), needed) for inside, needed in cuts]
+            used = support.storers[member]
+            if len(used) > 1 and (inside := support.grow(used, {member}, support.amount(member))):
+                cuts.append(support.cut((), inside, member))
+    return cuts
+
+
+def _entering(
+    core: Core, storers: Sequence[list[int]] | Mapping[int, list[int]], row: Iterable[int], inside: set[int]
+) -> list[int]:
+    """Of a row's choices and those that store a member of the set, the ones that read no member."""
+    touching = set(row).union(*(storers[member] for member in inside))
+    return sorted(choice for choice in touching if inside.isdisjoint(core.reads[choice]))
 
 
 class _Support:
@@ -44,21 +59,26 @@ class _Support:
         for choice in values:
             for stored in core.stores[choice]:
                 self.storers[stored].append(choice)
+        self._met: set[tuple[frozenset[int], float]] = set()
+
+    def total(self, choices: Iterable[int]) -> float:
+        return sum(map(self.values.__getitem__, choices))
 
     def amount(self, stored: int) -> float:
-        return sum(self.values[choice] for choice in self.storers[stored])
+        return self.total(self.storers[stored])
 
-    def inflow(self, inside: set[int]) -> float:
-        touching = {choice for member in inside for choice in self.storers[member]}
-        return sum(self.values[choice] for choice in touching if inside.isdisjoint(self.core.reads[choice]))
-
-    def grow(self, needed: int) -> set[int] | None:
-        """Grow a set backward from a class, always by the read that leaves least inflow, until too little is left."""
+    def grow(self, row: Sequence[int], inside: set[int], wanted: float) -> set[int] | None:
+        """Grow a set backward from a row, always by the read that leaves it least, until less is left than wanted."""
         reads, values = self.core.reads, self.values
-        inside = {needed}
-        entering = dict.fromkeys(self.storers[needed])
-        enough = self.amount(needed) - _VIOLATION
+        entering = dict.fromkeys(row)
         while len(inside) < _GROWTH:
+            # Searches from neighbouring rows soon run together, and one of them is enough.
+            if (state := (frozenset(entering), round(wanted, 3))) in self._met:
+                return None
+            self._met.add(state)
+            if self.total(entering) < wanted - _VIOLATION:
+                return inside
+
             change: defaultdict[int, float] = defaultdict(float)
             for choice in entering:
                 for read in reads[choice]:
@@ -71,28 +91,29 @@ class _Support:
                         change[read] += values[choice]
             inside.add(added := min(change, key=lambda read: round(change[read], 6)))
             entering = {each: None for each in (*entering, *self.storers[added]) if inside.isdisjoint(reads[each])}
-            if sum(values[choice] for choice in entering) < enough:
-                return inside
         return None
 
-    def fill(self, inside: set[int]) -> set[int]:
-        """Add the unused classes that lie between members. The next solution would go round the row through them."""
+    def cut(self, row: Sequence[int], inside: set[int], needed: int | None) -> Cut:
+        """The row for a set, and for the unused classes that descend from it, or the next solution would use those."""
         core = self.core
-
-        def unused(neighbours: Callable[[int], Iterable[int]]) -> set[int]:
-            found: set[int] = set()
-            pending = sorted(inside)
-            for current in pending:
-                if len(found) > _FILLING:
-                    break
-                fresh = {each for each in neighbours(current) if not self.storers.get(each)} - found
-                found |= fresh
-                pending += fresh
-            return found
-
-        before = unused(lambda current: core.read_by(core.storers[current]))
+        pending = sorted(self._unused(core.read_by(_entering(core, core.storers, row, inside))))
+        found = set(pending)
         children = defaultdict(list)
-        for each in before:
-            for parent in core.read_by(core.narrow_storers[each]):
-                children[parent].append(each)
-        return inside | unused(children.__getitem__)
+        for current in pending:
+            parents = core.read_by(core.narrow_storers[current])
+            for parent in parents:
+                children[parent].append(current)
+            if len(found) < _FILLING:
+                fresh = self._unused(parents - found)
+                found.update(fresh)
+                pending += fresh
+
+        filled = set(inside)
+        pending = list(inside)
+        for current in pending:
+            pending += [child for child in children[current] if child not in filled]
+            filled.update(children[current])
+        return Cut(_entering(core, core.storers, row, filled), needed)
+
+    def _unused(self, classes: set[int]) -> list[int]:
+        return [each for each in classes if not self.storers.get(each)]

@@ -78,7 +78,7 @@ class _Search:
 
             bounds.append(bound)
             gain = bound - bounds[-1 - _STALL_ROUNDS] if len(bounds) > _STALL_ROUNDS else math.inf
-            cuts = violated_cuts(program.core, values)
+            cuts = violated_cuts(program, values)
             program.add_cuts(cuts)
             if not cuts or gain <= _STALL_SHARE * (self.incumbent.cost - bound):
                 self.floors = np.maximum(self.floors, bound + np.array(heaviest_paths(program.core, reduced.tolist())))
@@ -104,13 +104,13 @@ class _Search:
                 self.incumbent.raise_bound(min(outside, outcome["bound"] / scale))
             if self.incumbent.proved or outcome["status"] != "optimal":
                 return self.incumbent.proved
-            cuts = violated_cuts(self.program.core, values)
+            cuts = violated_cuts(self.program, values)
             self.program.add_cuts(cuts)
             if not cuts or not complete:
                 return not (complete and precise)
 
     def _break_ties(self) -> None:
-        """Look for an equally cheap solution of smaller size, with one relaxation that also charges a little for size."""
+        """Look for an equally cheap solution of smaller size, with one relaxation that charges a little for size."""
         choices = self._competitive()
         program, chosen = self._restricted(choices)
         size = program.core.price(chosen)[1]
@@ -127,7 +127,7 @@ class _Search:
 
     def _competitive(self) -> Mask:
         """The choices that may be part of a solution as cheap as the incumbent."""
-        return self.floors <= self.incumbent.cost * (1 + TOLERANCE)
+        return np.asarray(self.floors <= self.incumbent.cost * (1 + TOLERANCE))
 
     def _restricted(self, choices: Mask) -> tuple[Program, list[int]]:
         """Add the incumbent to the mask, and return the program over it with the incumbent in its numbering."""

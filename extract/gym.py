@@ -209,7 +209,7 @@ def _problem(
 
 
 def _free_classes(nodes: list[_Node]) -> dict[str, _Node]:
-    """The classes that cost nothing at all, such as weights and their foldings, each after those that its node reads."""
+    """The classes that cost nothing at all, such as folded weights, each after those that its node reads."""
     costless = [node for node in nodes if not node.cost]
     missing = {node.name: len(node.reads) for node in costless}
     readers = defaultdict(list)

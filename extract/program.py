@@ -5,13 +5,11 @@ There is a binary x(k) for each choice and a(c) for each class, which is 1 if th
     store rows   the sum of x over the choices that store c            =  a(c)
     read rows    the sum of x over the choices that store c and read d <= a(d)
     span rows    the sum of x over a span                              >= 1
-    entry rows   the sum of x over the choices that enter a set S      >= a(c), for a class c of S
-
-A choice enters S if it stores a member and reads none. Entry rows are added as solutions violate them.
+    entry rows   the sum of x over the choices that enter a set of classes >= a(c) or 1, added as solutions violate them
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import chain
 
@@ -19,7 +17,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from eqfuse.extract.core import Core
-from eqfuse.extract.cuts import Cut
 from eqfuse.extract.highs import BASIC, Basis, Floats, Model
 from eqfuse.extract.spans import Spans
 
@@ -27,9 +24,17 @@ Mask = NDArray[np.bool_]
 Indices = NDArray[np.integer]
 
 
+@dataclass(frozen=True)
+class Cut:
+    """An entry row: one of these choices is needed if the class is stored, or always if there is no class."""
+
+    choices: list[int]
+    needed: int | None
+
+
 @dataclass
 class Program:
-    """A sparse matrix as triples, sorted by row. The choices' columns come before the classes', and store rows first."""
+    """A sparse matrix as triples, sorted by row. The choices' columns and the store rows come first."""
 
     core: Core
     lower: Floats
@@ -48,8 +53,7 @@ class Program:
         program._add_against_classes(stored, storer, +1, np.arange(core.class_count))
         program._add_read_rows(storer, stored)
         lengths = np.diff(spans.starts)
-        rows = np.repeat(np.arange(len(lengths)), lengths)
-        program._add(rows, spans.choices, np.ones(len(rows)), np.ones(len(lengths)))
+        program._add_against_one(np.repeat(np.arange(len(lengths)), lengths), spans.choices, len(lengths))
         return program
 
     @property
@@ -58,11 +62,21 @@ class Program:
         return len(self.core.costs)
 
     def add_cuts(self, cuts: Sequence[Cut]) -> None:
-        entering = []
-        for inside, _ in cuts:
-            storers = {choice for member in inside for choice in self.core.storers[member]}
-            entering.append(sorted(choice for choice in storers if inside.isdisjoint(self.core.reads[choice])))
-        self._add_against_classes(*_pairs(entering), +1, np.array([needed for _, needed in cuts], np.int64))
+        if always := [cut.choices for cut in cuts if cut.needed is None]:
+            self._add_against_one(*_pairs(always), len(always))
+        if conditional := [cut for cut in cuts if cut.needed is not None]:
+            classes = np.array([cut.needed for cut in conditional])
+            self._add_against_classes(*_pairs([cut.choices for cut in conditional]), +1, classes)
+
+    def shared_rows(self, used: Collection[int]) -> Iterator[tuple[list[int], Indices]]:
+        """Each row that asks for one choice and holds several of the used ones: those, and all its choices."""
+        is_used = np.zeros(len(self.lower), bool)
+        is_used[list(used)] = True
+        counts = np.bincount(self.rows[is_used[self.columns]], minlength=len(self.row_lower))
+        starts = np.searchsorted(self.rows, np.arange(len(counts) + 1))
+        for row in np.flatnonzero((counts > 1) & (self.row_lower > 0)).tolist():
+            choices = self.columns[starts[row] : starts[row + 1]]
+            yield choices[is_used[choices]].tolist(), choices
 
     def keeping(self, choices: Mask) -> "Program":
         """The program in which all other choices are 0."""
@@ -99,12 +113,12 @@ class Program:
             options={"presolve": "off", "simplex_dual_edge_weight_strategy": 1},
         )
 
-    def integral(self, costs: Floats, chosen: Sequence[int], options: dict[str, float | str]) -> Model:
+    def integral(self, costs: Floats, chosen: Sequence[int], options: Mapping[str, float]) -> Model:
         """The integer program, with a solution to start from."""
         start = np.zeros(len(self.lower))
         start[[*chosen, *(self.width + stored for choice in chosen for stored in self.core.stores[choice])]] = 1
         model = self.relaxation(costs)
-        model["start"], model["basis"], model["options"] = start, None, options
+        model["start"], model["basis"], model["options"] = start, None, dict(options)
         return model
 
     def lagrangian(self, costs: Floats, duals: Floats) -> tuple[float, Floats]:
@@ -113,8 +127,8 @@ class Program:
         A solution exceeds the bound by at least the sum of its choices' reduced costs.
         """
         duals = np.concatenate([duals[: self.core.class_count], np.maximum(duals[self.core.class_count :], 0)])
-        reduced = -np.bincount(self.columns, self.entries * duals[self.rows], len(self.lower))
-        reduced[: self.width] += costs
+        charges = np.bincount(self.columns, self.entries * duals[self.rows], len(self.lower))
+        reduced = np.concatenate([costs, np.zeros(self.core.class_count)]) - charges
         terms = np.concatenate([duals * self.row_lower, np.minimum(reduced, reduced * self.lower)])
         return math.fsum(terms[terms != 0]), np.maximum(reduced[: self.width], 0)
 
@@ -128,6 +142,9 @@ class Program:
         places = np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
         keys, rows = np.unique(stored[places] * self.core.class_count + np.repeat(read, counts), return_inverse=True)
         self._add_against_classes(rows, storer[places], -1, keys % self.core.class_count)
+
+    def _add_against_one(self, rows: Indices, choices: Indices, count: int) -> None:
+        self._add(rows, choices, np.ones(len(rows)), np.ones(count))
 
     def _add_against_classes(self, rows: Indices, choices: Indices, sign: float, classes: Indices) -> None:
         """Append a row for each of `classes`: `sign * (the sum of its choices - a(class)) >= 0`."""

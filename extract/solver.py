@@ -18,8 +18,8 @@ from pathlib import Path
 from eqfuse.extract import highs
 from eqfuse.extract.highs import Model, Outcome
 
-_SMALL_LINEAR = 1_000_000  # Entries of the matrix.
-_SMALL_INTEGRAL = 60_000
+_SMALL_LINEAR = 2_000_000  # Entries of the matrix, and ten for each row and column.
+_SMALL_INTEGRAL = 200_000
 _MOMENT = 1.0  # Seconds.
 _GRACE = 0.5  # Seconds past the deadline in which HiGHS may still hand over what it has.
 
@@ -40,7 +40,8 @@ class Solver:
     def solve(self, model: Model) -> Outcome:
         if self._remaining() <= 0:
             return _nothing(late=True)
-        small = len(model["entries"]) <= (_SMALL_LINEAR if model["start"] is None else _SMALL_INTEGRAL)
+        size = len(model["entries"]) + 10 * (len(model["costs"]) + len(model["row_lower"]))
+        small = size <= (_SMALL_LINEAR if model["start"] is None else _SMALL_INTEGRAL)
         if small and self._child is None:
             outcome = highs.run(model, min(self._remaining(), _MOMENT))
             # HiGHS also stops at once if the caller has used it on several threads. A new process has not.

@@ -1,6 +1,5 @@
 """Both extractors and the gym format against a brute force that shares no code with them."""
 
-import itertools
 import json
 import math
 
@@ -62,14 +61,13 @@ def runs(problem, order):
 def brute_force(problem):
     """The cheapest sequence, or None: run every choice from every set of classes that can be there."""
     cheapest = {frozenset(problem.given): (0.0, ())}
-    for count in itertools.count(len(problem.given)):
-        if count > max(map(len, cheapest)):
-            return min((found for there, found in cheapest.items() if there >= set(problem.roots)), default=None)
+    for count in range(len(set(problem.given).union(*(choice.stores for choice in problem.choices)))):
         for there, (cost, order) in list(cheapest.items()):
             for index, choice in enumerate(problem.choices):
                 if len(there) == count and there.issuperset(choice.reads) and there.isdisjoint(choice.stores):
                     after, found = there.union(choice.stores), (cost + choice.cost, (*order, index))
                     cheapest[after] = min(cheapest.get(after, found), found)
+    return min((found for there, found in cheapest.items() if there >= set(problem.roots)), default=None)
 
 
 def assert_sound(problem, solution, optimum):
