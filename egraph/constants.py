@@ -23,7 +23,7 @@ _LARGE_COPY = 2**20  # bytes
 _serials = itertools.count()
 
 
-@dataclass(frozen=True, slots=True, eq=False, repr=False)
+@dataclass(frozen=True, slots=True, weakref_slot=True, eq=False, repr=False)
 class Constant:
     dtype: ir.DataType
     shape: tuple[int, ...]

@@ -5,10 +5,17 @@ from types import ModuleType
 
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.rules import FOLDING, Rule, Switch
-from eqfuse.rewrites import fusion, noops
+from eqfuse.rewrites import activations, fusion, noops, norms, scales, shapes, softmax, transposes, views
 
 _FAMILIES: list[ModuleType] = [
     noops,
+    scales,
+    shapes,
+    views,
+    transposes,
+    activations,
+    softmax,
+    norms,
 ]
 
 REWRITES = tuple(rule for family in _FAMILIES for rule in vars(family).values() if isinstance(rule, Rule))
