@@ -9,17 +9,23 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 p
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test lint format corpus bench clean
+.PHONY: help demo test test-operators test-random lint format corpus bench clean
 .DELETE_ON_ERROR:
 
 help: ## List these targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.has-eqfuse build/resnet50.onnx ## Optimize a ResNet-50, with no model download
 	$(BIN)/eqfuse optimize build/resnet50.onnx -o build/resnet50.fused.onnx
 
 test: $(VENV)/.has-dev ## Run the tests (ARGS go to pytest)
 	$(BIN)/python -m pytest -q -n auto --maxprocesses 8 -p no:benchmark $(ARGS)
+
+test-operators: $(VENV)/.has-dev ## Run all of onnx's operator cases through the optimizer
+	EQFUSE_CASE_STRIDE=1 $(MAKE) test ARGS="-rP tests/pipeline/test_operator_cases.py"
+
+test-random: $(VENV)/.has-dev ## Optimize and compare many more random graphs
+	EQFUSE_RANDOM_GRAPHS=$${EQFUSE_RANDOM_GRAPHS:-6000} $(MAKE) test ARGS="tests/pipeline/test_random_graphs.py"
 
 lint: $(VENV)/.has-dev ## Check style, formatting, types and imports
 	$(BIN)/ruff check .

@@ -14,7 +14,7 @@ from eqfuse.egraph.building import node_of
 from eqfuse.egraph.dims import Dim
 from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.normal_form import schema
-from eqfuse.egraph.operators import OPERATORS
+from eqfuse.egraph.operators import OPERATORS, Kind
 from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_IF
 from eqfuse.egraph.terms import ABSENT, UNKNOWN, Node, Op, Type, Value
 
@@ -202,6 +202,8 @@ class _Lifter:
             types = [value.type for value in draft.outputs]
             if draft.output.const is None and (folded := foreign.fold_in_runtime(source, inputs, types, self._opset)):
                 draft.outputs = tuple(map(Value.of, folded))
+        if _leaves_half_range(draft):
+            draft.outputs = tuple(Value(value.type) for value in draft.outputs)
         return draft
 
     def _normal_draft(self, source: ir.Node, inputs: list[Value], attrs: Mapping[str, Any]) -> Node | None:
@@ -236,6 +238,17 @@ def bodies_of(attrs: Mapping[str, Any]) -> list[Program]:
     """The programs in an op's attributes, in the order in which their captures follow its own inputs."""
     values = [attrs[name] for name in sorted(attrs)]
     return [item for v in values for item in (v if isinstance(v, tuple) else (v,)) if isinstance(item, Program)]
+
+
+def _leaves_half_range(draft: Node) -> bool:
+    """Whether folded fp16 arithmetic may have over- or underflowed, where a runtime would go on in fp32."""
+    const, operator = draft.output.const, draft.op.operator
+    if const is None or const.dtype != ir.DataType.FLOAT16 or not const.at_hand or draft.name == "Cast":
+        return False
+    if operator is not None and operator.kind in (Kind.VIEW, Kind.MOVEMENT, Kind.OPAQUE):
+        return False
+    size, limits = np.abs(const.array()), np.finfo(np.float16)
+    return not ((size >= limits.smallest_normal) & (size <= limits.max)).all()
 
 
 def _is_unread(output: ir.Value, spare: bool) -> bool:

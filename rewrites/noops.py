@@ -6,11 +6,13 @@
 """
 
 from eqfuse.egraph.contents import content_of
+from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.ops import Add, And, Cast, Div, Mul, Neg, Not, Or, Pad, Pow, Slice, Sub, Transpose, Where
 from eqfuse.egraph.patterns import ANY, any_of, rest, variables
 from eqfuse.egraph.rules import Perm, rule
 from eqfuse.egraph.terms import Value
+from eqfuse.rewrites.signed_zeros import sign_of_zero_matters
 
 x, p, pads = variables("x p pads")
 
@@ -55,9 +57,9 @@ def remove_neutral(x: Value) -> Value:
 
 
 @rule(Add(x, 0) | Sub(x, 0))
-def remove_zero(x: Value) -> Value:
-    """Adding or subtracting zero changes nothing but, at most, the sign of a zero."""
-    return x
+def remove_zero(x: Value, root: Value, graph: EGraph) -> Value | None:
+    """Adding or subtracting zero changes nothing, unless a divisor depends on -0.0 becoming 0.0."""
+    return None if sign_of_zero_matters(graph, root) else x
 
 
 @rule(Neg(Neg(x)) | Not(Not(x)))

@@ -7,6 +7,11 @@ import onnx
 import onnxruntime
 
 import eqfuse
+from eqfuse.egraph.lifting import dynamic_dims, lift
+from eqfuse.egraph.pricing import Pricer
+from eqfuse.files import load_model
+from eqfuse.rewrites import library
+from eqfuse.search import Clock, search
 
 
 def parse(text, opset=18, seed=0, **weights):
@@ -43,3 +48,10 @@ def operators(model):
 def kernels(result):
     """The operators of each kernel that launches."""
     return [kernel["ops"] for kernel in result.report["kernels"] if kernel["launches"]]
+
+
+def fusion_search(model, target):
+    """The whole outcome of fusing a model without rewriting it."""
+    source = load_model(model)
+    program = lift(source, dynamic_dims(source))
+    return search(program, Pricer(target), library.select(rewrites=False), "optimal", Clock())

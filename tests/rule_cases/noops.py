@@ -35,5 +35,9 @@ NEAR_MISSES = {
         unary("t = Mul(x, k)", "float k = {1.0000001}"),
         unary("t = Mul(x, k)", "float[2,1,1] k = {1, 1}", result="2,N,4"),
     ],
-    "remove_zero": [unary("t = Sub(k, x)", "float k = {0}"), unary("t = Add(x, k)", "float k = {1e-30}")],
+    "remove_zero": [
+        unary("t = Sub(k, x)", "float k = {0}"),
+        unary("t = Add(x, k)", "float k = {1e-30}"),
+        unary("r = Relu(x)  n = Neg(r)  a = Add(n, k)  t = Reciprocal(a)", "float k = {0}"),
+    ],
 }

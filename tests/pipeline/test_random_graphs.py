@@ -1,0 +1,32 @@
+"""Random graphs, optimized and compared at several sizes. `make test-random` runs many more seeds."""
+
+import os
+
+import numpy as np
+import onnx
+import pytest
+from models import run
+from random_graphs import SIZES, random_feeds, random_model
+
+import eqfuse
+
+FIRST = int(os.environ.get("EQFUSE_FIRST_SEED", "0"))
+SEEDS = range(FIRST, FIRST + int(os.environ.get("EQFUSE_RANDOM_GRAPHS", "160")))
+SETTINGS = [("nodes", "flat"), ("Ascend310P3", "functions"), ("traffic", "flat"), ("Ascend910B2", "functions")]
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_random_graph(seed):
+    model = random_model(seed)
+    target, emit = SETTINGS[seed % len(SETTINGS)]
+    result = eqfuse.optimize(model, target=target, emit=emit, verify=False)
+    onnx.checker.check_model(result.model, full_check=True)
+    report = result.report
+    assert report["lower_bound"] <= report["cost"] <= report["unfused_cost"] * (1 + 1e-9)
+    if target == "nodes":
+        assert report["cost"] == len(result.model.graph.node)
+    for sizes in SIZES:
+        feeds = random_feeds(model, sizes)
+        for expected, actual in zip(run(model, feeds), run(result.model, feeds), strict=True):
+            scale = max(1.0, np.abs(expected).max())
+            np.testing.assert_allclose(actual, expected, rtol=0, atol=1e-4 * scale, strict=True)
