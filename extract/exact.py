@@ -13,6 +13,7 @@ from eqfuse.extract.greedy import Groundwork, search_greedily
 from eqfuse.extract.highs import Outcome
 from eqfuse.extract.improvement import improve
 from eqfuse.extract.incumbent import TOLERANCE, Incumbent
+from eqfuse.extract.landmarks import find_landmarks
 from eqfuse.extract.problem import Problem, Solution, expired
 from eqfuse.extract.program import Mask, Program
 from eqfuse.extract.solver import Solver
@@ -20,6 +21,7 @@ from eqfuse.extract.solver import Solver
 _SCALED_COST = 2.0**20  # About what the incumbent costs in the solver, whose absolute tolerances are near 1e-6.
 _ZERO = 1e-6
 _STALL_ROUNDS, _STALL_SHARE = 3, 0.05  # Cutting stops when so many rounds close less than this share of the gap.
+_WEAK_SPANS = 0.25  # Span rows that account for less than this share of the cost are helped out with landmarks.
 _FIRST_CHOICES = 500  # The first integer program has this many choices, and three for each one of the incumbent.
 _TIE_CHOICES = 20_000  # Among more choices than this, ties stay as they are.
 
@@ -47,14 +49,27 @@ class _Search:
         self.chosen = groundwork.chosen
         # No solution that needs a choice costs less than its floor.
         self.floors = groundwork.bound + np.array(groundwork.reduced_costs)
+        self.weak_spans = groundwork.bound < _WEAK_SPANS * incumbent.cost
 
     def run(self) -> None:
+        if self.weak_spans and not self.incumbent.proved:
+            self._add_landmarks()
         count = _FIRST_CHOICES + 3 * len(self.chosen)
         while not self.incumbent.proved:
             if not self._relax() or not (self.incumbent.proved or self._branch(count)):
                 return
             count *= 3
         self._break_ties()
+
+    def _add_landmarks(self) -> None:
+        cuts, bound, reduced = find_landmarks(self.program.core, self.deadline)
+        self.incumbent.raise_bound(bound)
+        self.program.add_cuts(cuts)
+        self._raise_floors(bound, reduced)
+
+    def _raise_floors(self, bound: float, reduced_costs: list[float]) -> None:
+        if not expired(self.deadline):
+            self.floors = np.maximum(self.floors, bound + np.array(heaviest_paths(self.program.core, reduced_costs)))
 
     def _relax(self) -> bool:
         """Solve the relaxation and add violated rows, while that pays. Returns whether HiGHS finished."""
@@ -73,15 +88,15 @@ class _Search:
             self.floors = np.maximum(self.floors, bound + reduced)
             values = _values(outcome, range(program.width))
             self._round(values)
-            if self.incumbent.proved:
-                return True
+            if self.incumbent.proved or expired(self.deadline):
+                return self.incumbent.proved
 
             bounds.append(bound)
             gain = bound - bounds[-1 - _STALL_ROUNDS] if len(bounds) > _STALL_ROUNDS else math.inf
             cuts = violated_cuts(program, values)
             program.add_cuts(cuts)
             if not cuts or gain <= _STALL_SHARE * (self.incumbent.cost - bound):
-                self.floors = np.maximum(self.floors, bound + np.array(heaviest_paths(program.core, reduced.tolist())))
+                self._raise_floors(bound, reduced.tolist())
                 return True
 
     def _branch(self, count: int) -> bool:

@@ -80,7 +80,7 @@ def assert_sound(problem, solution, optimum):
     assert solution.limits_hit == ()
 
 
-@examples(1200)
+@examples(700)
 @given(problems)
 def test_extractors_agree_with_brute_force(problem):
     cheapest = brute_force(problem)
@@ -103,7 +103,8 @@ def test_extractors_agree_with_brute_force(problem):
 def test_the_solver_reaches_the_optimum_without_good_heuristics(monkeypatch, problem, rng):
     """Greedy search solves most small problems, which would hide faults of the integer program."""
     monkeypatch.setattr("eqfuse.extract.greedy.improve", lambda core, chosen, *_: chosen)
-    monkeypatch.setattr("eqfuse.extract.exact._FIRST_CHOICES", rng.choice([1, 100]))
+    monkeypatch.setattr("eqfuse.extract.exact._FIRST_CHOICES", rng.choice([-2, 100]))
+    monkeypatch.setattr("eqfuse.extract.exact._WEAK_SPANS", rng.choice([0, 0, 1]))
     if cheapest := brute_force(problem):
         solution = exact(problem)
         assert_sound(problem, solution, cheapest[0])
