@@ -14,6 +14,7 @@ _VIEW, _MOVEMENT = Kind.VIEW, Kind.MOVEMENT
 class Transfers(NamedTuple):
     read: int
     written: int
+    largest: int  # the most that is read from one input
     stored: Set[Value]  # the buffers that are written: a value and its views are one, and an input's views are none
     nbytes: Mapping[Value, int]  # of every value in the kernel
 
@@ -43,5 +44,5 @@ def transfers(kernel: Kernel, members: Sequence[Member]) -> Transfers:
             takes = (copied, takes[1]) if member.form is Form.LOOKUP else (copied,) * len(takes)
         for index, value in enumerate(member.reads):
             wanted[value] += takes[index]
-    read = sum([min(wanted[value], nbytes[value]) for value in kernel.inputs if value in nbytes])
-    return Transfers(read, written, stored, nbytes)
+    read = [min(wanted[value], nbytes[value]) for value in kernel.inputs if value in nbytes]
+    return Transfers(sum(read), written, max(read, default=0), stored, nbytes)

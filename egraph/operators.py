@@ -76,6 +76,7 @@ class Operator:
     stage: Stage = Stage.NONE
     data: int | None = None  # how many of its inputs are data, if the rest only describe shapes
     weights: int = 1  # which input of a cube operator is the second factor
+    bias: int | None = None  # and which is its bias
     sweeps: int = 0  # how often a norm reduces each row before it rescales it
 
 
@@ -90,11 +91,13 @@ def _pointwise(names: str, work: float, **traits: Any) -> list[Operator]:
 OPERATORS = {
     operator.name: operator
     for operator in [
-        *_rows(Kind.CUBE, "MatMul Gemm MatMulInteger", form=Form.MATMUL),
-        *_rows(Kind.CUBE, "Conv ConvInteger", form=Form.CONV),
+        *_rows(Kind.CUBE, "MatMul MatMulInteger", form=Form.MATMUL),
+        *_rows(Kind.CUBE, "Gemm", form=Form.MATMUL, bias=2),
+        *_rows(Kind.CUBE, "Conv", form=Form.CONV, bias=2),
+        *_rows(Kind.CUBE, "ConvInteger", form=Form.CONV),
         *_rows(Kind.CUBE, "QLinearMatMul", form=Form.MATMUL, weights=3),
-        *_rows(Kind.CUBE, "QLinearConv", form=Form.CONV, weights=3),
-        *_rows(Kind.CUBE, "ConvTranspose", form=Form.CONV_TRANSPOSE),
+        *_rows(Kind.CUBE, "QLinearConv", form=Form.CONV, weights=3, bias=8),
+        *_rows(Kind.CUBE, "ConvTranspose", form=Form.CONV_TRANSPOSE, bias=2),
         *_rows(Kind.CUBE, "Einsum", form=Form.EINSUM),
         *_rows(Kind.CUBE, "Attention", form=Form.ATTENTION),
         *_pointwise("Add", 1, commutative=True, stage=Stage.BIAS | Stage.COMBINE),

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -29,10 +30,11 @@ def chips() -> Mapping[str, Chip]:
     return {chip.name: chip for family in families().values() for chip in family}
 
 
-def _chip(name: str, *, tuned_as: str, core: str, **figures: Any) -> Chip:
+def _chip(name: str, *, tuned_as: str, core: str, tuning: Mapping[str, float] | None = None, **figures: Any) -> Chip:
     fitted = _fitted(tuned_as)
     calibration = fitted.calibration if name == tuned_as else f"derived from {tuned_as}"
-    return Chip(name, core=Core(core), **figures, tuning=fitted.tuning, calibration=calibration)
+    own = replace(fitted.tuning, **tuning or {})
+    return Chip(name, core=Core(core), **figures, tuning=own, calibration=calibration)
 
 
 @cache

@@ -44,9 +44,11 @@ class Tuning:
     core_launch_us: float = _fitted(0, 0, 0.08, 5)  # each further core of it
     cube_launch_us: float = _fitted(1, 0.1, 4, 50)
     memory_efficiency: float = _fitted(1, 0.05, 0.8, 1.5)
+    interleave_loss: float = _fitted(0, 0, 0.05, 1)  # the extra time of reading many tensors by turns instead of one
     l2_efficiency: float = _fitted(1, 0.05, 0.6, 1.5)
-    l2_share: float = _fitted(0, 0, 0.5, 4)  # a kernel's bytes that stay in L2, as a share of its size
-    weight_hits: float = _fitted(0, 0, 0.5, 1)  # the share of weights that can be among those
+    l2_share: float = _fitted(0, 0, 0.15, 4)  # a kernel's bytes that stay in L2, as a share of its size
+    l2_thrashing: float = _fitted(0, 0, 0.5, 4)  # how steeply fewer stay, once a kernel moves more than that
+    weight_hits: float = _fitted(0, 0, 0.2, 1)  # the share of weights that can be among those
     reload_misses: float = _fitted(0, 0, 0.1, 1)  # the share of repeated loads that miss, when operands overflow L2
     burst_bytes: float = _fitted(0, 0, 16, 1024)  # what starting one run of a strided transfer is worth
     cube_efficiency: float = _fitted(1, 0.05, 0.8, 1.2)

@@ -16,7 +16,7 @@ _ACTIVATIONS = (Stage.RECTIFY | Stage.CLIP).value
 
 def absorbed(core: Core, cube: Member, found: Outline, with_bias: bool = True) -> dict[Member, Stage]:
     """The members that need no vector unit, and the stage that runs each. A result passes each stage once."""
-    has_bias = len(cube.node.inputs) > 2 * cube.operator.weights + (cube.operator.weights > 1) * 2
+    has_bias = cube.node.input(cube.operator.bias) is not None if cube.operator.bias else False
     left = _STAGES[core] & ~(_BIAS * (has_bias or not with_bias))
     if not cube.writes[0].dtype.is_integer():
         left &= ~_SCALE
@@ -53,9 +53,10 @@ def beyond_fixpipe(cube: Member, found: Outline) -> Refusal | None:
             ):
                 return needs_vector_core(member, cube)
             arithmetic.append(member)
-        elif member.turns or member.form in (Form.JOIN, Form.LOOKUP):
-            if member.form is Form.LOOKUP or member.writes[0] in found.frames:
-                return needs_vector_core(member, cube)
+        elif member.form is Form.LOOKUP or member.scrambles:
+            return needs_vector_core(member, cube)
+        elif (member.turns or member.form is Form.JOIN) and member.writes[0] in found.frames:
+            return needs_vector_core(member, cube)  # FixPipe stores its own rows, and nothing else
     if following := [member for member in arithmetic if member.writes[0] in found.frames]:
         stages = absorbed(Core.SEPARATED, cube, found)
         for member in following:

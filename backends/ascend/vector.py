@@ -47,7 +47,8 @@ def price_vector(chip: Chip, found: Outline, moved: Transfers, effort: Effort) -
         space, smallest = buffers(members, moved), 1
 
     traffic = moved.total + reread
-    memory = memory_time(chip, chip.vector_load_rate * span / mine, traffic + effort.waste)
+    mixed = 1 - moved.largest / moved.read if moved.read else 0
+    memory = memory_time(chip, chip.vector_load_rate * span / mine, traffic + effort.waste, mixed=mixed)
     options = []
     for double_buffered in (True, False):
         per_element = (space.queued * (1 + double_buffered) + space.temporary) / span
