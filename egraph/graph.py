@@ -24,6 +24,7 @@ class EGraph:
         self.fresh: list[Node] = []  # likewise
         self._leaders = [0]
         self._given: set[Value] = set()
+        self._readers: dict[Value, list[Node]] = {}
         self._by_form: dict[Hashable, Node] = {}
         self._by_content: dict[Hashable, Value] = {}
         self._enriched: set[Value] = set()  # classes that learned their elements from a union
@@ -42,6 +43,12 @@ class EGraph:
     def is_given(self, value: Value) -> bool:
         """Whether a class is there without being computed: an input or a stored constant."""
         return value in self._given
+
+    def readers(self, value: Value) -> list[Node]:
+        """The model's own nodes that read a class, without those that are known to give it back."""
+        value = self.find(value)
+        found = self._readers.get(value, ())
+        return [node for node in found if node.id in self.nodes and self.find(node.output) is not value]
 
     def with_content(self, type: Type, content: Shape) -> Value | None:
         """The class that is known to hold these dynamic sizes."""
@@ -73,6 +80,9 @@ class EGraph:
         node.id, self._node_count = self._node_count, self._node_count + 1
         self.nodes[node.id] = self._by_form[form] = node
         self.fresh.append(node)
+        if node.derivation is None:
+            for value in dict.fromkeys(node.operands):
+                self._readers.setdefault(value, []).append(node)
         for value in node.outputs:
             value.nodes.append(node)
         return list(node.outputs)
@@ -115,6 +125,7 @@ class EGraph:
         kept.on_host |= lost.on_host
         kept.names += lost.names
         kept.nodes += lost.nodes
+        self._readers.setdefault(kept, []).extend(self._readers.pop(lost, ()))
         return True
 
     def repair(self) -> None:

@@ -17,7 +17,7 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from eqfuse.egraph.patterns import Pattern, Var
 from eqfuse.egraph.terms import Node, Refusal, Value
@@ -36,6 +36,10 @@ class Match:
     def __getitem__(self, variable: str) -> Any:
         return self.bindings.get(variable)
 
+    def scope(self, graph: object) -> dict[str, Any]:
+        """All that a rule's function can ask for by name."""
+        return {"root": self.root, "node": self.nodes[0], "graph": graph, **self.bindings}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Switch:
@@ -49,14 +53,45 @@ class Switch:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rule(Switch):
+class PatternRule(Switch):
     pattern: Pattern
-    function: Callable[..., Outcome]
-    group_by: Var | None = None
+    function: Callable[..., Any]
 
     @cached_property
-    def parameters(self) -> tuple[str, ...]:
+    def _parameters(self) -> tuple[str, ...]:
         return tuple(inspect.signature(self.function).parameters)
+
+    def call(self, scope: Mapping[str, Any]) -> Any:
+        return self.function(*(scope.get(name) for name in self._parameters))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rule(PatternRule):
+    """Adds to the e-graph what a match equals."""
+
+    group_by: Var | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelRule(PatternRule):
+    """Offers the nodes of each match as one kernel. Switched off, it keeps them out of every kernel."""
+
+
+_AnyRule = TypeVar("_AnyRule", bound=Switch)
+
+
+@dataclass(frozen=True)
+class RuleSet:
+    """The rules that a run knows, and the names of those that are on."""
+
+    known: tuple[Switch, ...]
+    enabled: frozenset[str] = frozenset()
+
+    def on(self, kind: type[_AnyRule]) -> list[_AnyRule]:
+        return [rule for rule in self.known if isinstance(rule, kind) and rule.name in self.enabled]
+
+    def off(self, kind: type[_AnyRule]) -> list[_AnyRule]:
+        return [rule for rule in self.known if isinstance(rule, kind) and rule.name not in self.enabled]
 
 
 def rule(
@@ -68,19 +103,22 @@ def rule(
     all the matches that agree on that variable, and returns a mapping from values to their equals.
     """
 
-    def define(function: Callable[..., Outcome]) -> Rule:
-        return Rule(
-            name=function.__name__,
-            description=(inspect.getdoc(function) or "").partition("\n")[0],
-            family=function.__module__.rpartition(".")[2],
-            enabled=enabled,
-            exact=exact,
-            pattern=pattern,
-            function=function,
-            group_by=group_by,
-        )
+    return lambda function: Rule(
+        **_identity(function), enabled=enabled, exact=exact, pattern=pattern, function=function, group_by=group_by
+    )
 
-    return define
+
+def kernel_rule(pattern: Pattern) -> Callable[[Callable[..., bool | Refusal]], KernelRule]:
+    """Make a fusion rule of a function, which takes what a rule's does and says whether the match may be a kernel."""
+    return lambda function: KernelRule(**_identity(function), pattern=pattern, function=function)
+
+
+def _identity(function: Callable[..., Any]) -> dict[str, Any]:
+    return {
+        "name": function.__name__,
+        "description": (inspect.getdoc(function) or "").partition("\n")[0],
+        "family": function.__module__.rpartition(".")[2],
+    }
 
 
 # The e-graph applies these itself as it takes in nodes, so that they cost no round of matching.

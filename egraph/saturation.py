@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import Any
 
 from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.matching import Matcher
@@ -85,8 +84,7 @@ def _exhausted(graph: EGraph, budget: Budget) -> Stop | None:
 
 
 def _apply(graph: EGraph, rule: Rule, match: Match, run: Saturation) -> None:
-    scope = {"root": match.root, "node": match.nodes[0], "graph": graph, **match.bindings}
-    outcome = _call(rule, scope)
+    outcome: Outcome = rule.call(match.scope(graph))
     if isinstance(outcome, Value):
         outcome = {match.root: outcome}
     elif isinstance(outcome, Sequence):
@@ -103,14 +101,10 @@ def _apply_to_siblings(graph: EGraph, matches: Iterable[tuple[Rule, Match]], run
             _, group = groups.setdefault((rule.name, bindings[rule.group_by.name]), (rule, []))
             group.append(Match(graph.find(match.root), match.nodes, bindings))
     for rule, group in groups.values():
-        outcome = _call(rule, {"matches": group, "graph": graph})
+        outcome = rule.call({"matches": group, "graph": graph})
         if outcome and isinstance(outcome, Mapping):
             nodes = dict.fromkeys(node for match in group if match.root in outcome for node in match.nodes)
             _equate(graph, outcome, Derivation(rule.name, tuple(nodes)), run)
-
-
-def _call(rule: Rule, scope: Mapping[str, Any]) -> Outcome:
-    return rule.function(*(scope.get(name) for name in rule.parameters))
 
 
 def _equate(graph: EGraph, equal: Mapping[Value, Value], derivation: Derivation, run: Saturation) -> None:
