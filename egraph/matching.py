@@ -4,9 +4,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 
+from eqfuse.egraph.binding import Site, match_sites, sites_of
 from eqfuse.egraph.engine import ABSENT_HANDLE, Atom, Engine, Row
 from eqfuse.egraph.graph import EGraph
-from eqfuse.egraph.patterns import Bindings, Bound, Call, Checked, Head, Pattern, Site, Var, bind, core, variants
+from eqfuse.egraph.patterns import Bound, Call, Checked, Head, Pattern, Var, core, variants
 from eqfuse.egraph.rules import Match, Rule
 from eqfuse.egraph.terms import Node, Value
 
@@ -72,7 +73,7 @@ class Matcher:
         self._inhabited: set[int] = set()
         self._ops: dict[str, tuple[int, list[int]]] = {}  # each op's first number, and the heads that fit it
         self._op_count = 0
-        self._sites: list[Site] = []
+        self._sites: list[tuple[Site, int]] = []  # each with the output that it stands for
         operators = [
             slot + 1
             for skeleton in self._queries
@@ -116,18 +117,16 @@ class Matcher:
             for row in rows:
                 if row not in query.seen:
                     query.seen.add(row)
-                    yield from self._bind(query, [self._sites[site] for site in row])
+                    yield from self._bind(query, row)
 
-    def _bind(self, query: _Query, sites: list[Site]) -> Iterator[tuple[Rule, Match]]:
-        nodes = tuple(site.node for site in sites)
-        if any(node.id not in self._graph.nodes for node in nodes):
-            return
-        root = nodes[0].outputs[sites[0].output]
-        for rule, patterns in query.uses:
-            for pattern in patterns:
-                bindings: Bindings = {}
-                if bind(pattern, root, iter(sites), bindings):
-                    yield rule, Match(root, nodes, bindings)
+    def _bind(self, query: _Query, row: Row) -> Iterator[tuple[Rule, Match]]:
+        sites = [self._sites[number][0] for number in row]
+        if all(site.node.id in self._graph.nodes for site in sites):
+            root = sites[0].node.outputs[self._sites[row[0]][1]]
+            for rule, patterns in query.uses:
+                for pattern in patterns:
+                    if (match := match_sites(pattern, root, sites)) is not None:
+                        yield rule, match
 
     def _send(self, node: Node) -> None:
         op = node.op
@@ -137,15 +136,12 @@ class Matcher:
         first, heads = self._ops[op.key]
         self._inhabited.update(heads)
         children = [_handle(value) for value in node.inputs]
-        orders = [children]
-        if op.operator is not None and op.operator.commutative and len(children) == 2 and children[0] != children[1]:
-            orders.append(children[::-1])
         for index, value in enumerate(node.outputs):
             self._engine.add_node(value.id, first + index, children)
-            for mirrored, order in enumerate(orders if heads else []):
+            for site in sites_of(node) if heads else []:
                 for head in heads:
-                    self._engine.add_site(head, len(self._sites), value.id, order)
-                self._sites.append(Site(node, index, bool(mirrored)))
+                    self._engine.add_site(head, len(self._sites), value.id, children[:: -1 if site.mirrored else 1])
+                self._sites.append((site, index))
 
 
 def _handle(value: Value) -> int:

@@ -17,9 +17,7 @@ from typing import Any
 import numpy as np
 
 from eqfuse.egraph.operators import OPERATORS, Operator
-from eqfuse.egraph.terms import ABSENT, Node, Op, Value
-
-Bindings = dict[str, Any]
+from eqfuse.egraph.terms import Op, Value
 
 
 class Pattern:
@@ -127,6 +125,16 @@ def maybe(wrap: Callable[[Pattern], Pattern], inner: Pattern) -> Pattern:
     return wrap(inner) | inner
 
 
+def repeat(wrap: Callable[[Pattern], Pattern], inner: Pattern, *, most: int, least: int = 0) -> Pattern:
+    """`wrap` applied to `inner` from `least` to `most` times: a chain of nodes."""
+    pattern = inner
+    for _ in range(most - least):
+        pattern = wrap(pattern) | inner
+    for _ in range(least):
+        pattern = wrap(pattern)
+    return pattern
+
+
 def uniform(value: Value) -> float | None:
     """The one number that fills a small constant, if there is one."""
     const = value.const
@@ -192,51 +200,3 @@ def core(pattern: Pattern) -> Pattern:
     while isinstance(pattern, Checked | Bound):
         pattern = pattern.inner
     return pattern
-
-
-@dataclass(frozen=True, slots=True)
-class Site:
-    """Where one operator of a pattern matched."""
-
-    node: Node
-    output: int
-    mirrored: bool  # its two operands are read in the other order
-
-
-def bind(pattern: Pattern, value: Value, sites: Iterator[Site], bindings: Bindings) -> bool:
-    """Check a variant against the sites of its operators, given in prefix order, and collect its variables."""
-    match pattern:
-        case Omissible(inner):
-            return value is ABSENT or bind(inner, value, sites, bindings)
-        case _ if value is ABSENT:
-            return False
-        case Var():
-            return _assign(pattern, value, bindings)
-        case Checked(inner, check):
-            return bool(check(value)) and bind(inner, value, sites, bindings)
-        case Bound(inner, variable):
-            return _assign(variable, value, bindings) and bind(inner, value, sites, bindings)
-        case Call():
-            return _bind_call(pattern, next(sites), sites, bindings)
-    raise TypeError(f"{pattern} cannot stand here")
-
-
-def _bind_call(pattern: Call, site: Site, sites: Iterator[Site], bindings: Bindings) -> bool:
-    node, operands = site.node, pattern.operands
-    inputs = node.inputs[::-1] if site.mirrored else node.inputs
-    if operands and isinstance(last := operands[-1], Rest):
-        operands = operands[:-1]
-        if not _assign(last.variable, inputs[len(operands) :], bindings):
-            return False
-    elif len(inputs) > len(operands):
-        return False
-    for operand, value in zip(operands, itertools.chain(inputs, itertools.repeat(ABSENT)), strict=False):
-        if not bind(operand, value, sites, bindings):
-            return False
-    if pattern.node is not None and not _assign(pattern.node, node, bindings):
-        return False
-    return all(_assign(variable, node.op.attrs.get(key), bindings) for key, variable in pattern.attrs)
-
-
-def _assign(variable: Var, found: object, bindings: Bindings) -> bool:
-    return not variable.name or bool(bindings.setdefault(variable.name, found) == found)

@@ -9,6 +9,8 @@ The function's name is the rule's, and its docstring's first line describes it. 
 variables by name, and any of `root` (the matched value), `node` (the outermost node) and `graph` (the e-graph). It
 returns the equal value, one for each output of `node`, or None or a `Refusal` to decline. A result of another type
 or shape than `root`, or one that the model's opset cannot write, is declined for it.
+
+A rule that follows the graph beyond its pattern takes `trail`, a list, and appends the nodes that it rewrites there.
 """
 
 from __future__ import annotations

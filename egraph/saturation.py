@@ -84,13 +84,14 @@ def _exhausted(graph: EGraph, budget: Budget) -> Stop | None:
 
 
 def _apply(graph: EGraph, rule: Rule, match: Match, run: Saturation) -> None:
-    outcome: Outcome = rule.call(match.scope(graph))
+    trail: list[Node] = []
+    outcome: Outcome = rule.call({"trail": trail, **match.scope(graph)})
     if isinstance(outcome, Value):
         outcome = {match.root: outcome}
     elif isinstance(outcome, Sequence):
         outcome = dict(zip(match.nodes[0].outputs, outcome, strict=True))
     if outcome and not isinstance(outcome, Refusal):
-        _equate(graph, outcome, Derivation(rule.name, match.nodes), run)
+        _equate(graph, outcome, Derivation(rule.name, (*match.nodes, *trail)), run)
 
 
 def _apply_to_siblings(graph: EGraph, matches: Iterable[tuple[Rule, Match]], run: Saturation) -> None:

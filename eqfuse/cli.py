@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -16,10 +16,10 @@ from typer import Argument, Option
 import eqfuse
 from eqfuse import defaults
 from eqfuse.egraph.errors import EqfuseError, InputError
+from eqfuse.flags import InputShape, searching
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-InputShape = Annotated[str | None, Option(metavar="SHAPES", help='Fix input shapes, as in "x:1,3,224,224;y:1,128".')]
 Inputs = Annotated[Path | None, Option(metavar="FEED.npz", help="Verify on these inputs instead of invented ones.")]
 
 
@@ -39,29 +39,20 @@ def _commands(
 
 
 @app.command()
+@searching
 def optimize(
     model: Annotated[Path, Argument(help="An .onnx or .onnxtxt file.", readable=False)],
     output: Annotated[Path | None, Option("--output", "-o", help="Write the optimized model here.")] = None,
     target: Annotated[str, Option(help="A name from `eqfuse targets`, or an .ini or .toml file.")] = defaults.TARGET,
     strategy: Annotated[str, Option(help=f"One of {', '.join(defaults.STRATEGIES)}.")] = "optimal",
     emit: Annotated[str, Option(help="functions: a local function for each fused kernel; flat: none.")] = "functions",
-    input_shape: InputShape = None,
-    dim: Annotated[list[str] | None, Option(metavar="NAME=SIZE", help="Price a dynamic dimension at a size.")] = None,
     inputs: Inputs = None,
     verify: Annotated[bool, Option(help="Compare the result with the original in onnxruntime.")] = True,
-    time_limit: Annotated[
-        float, Option(metavar="SECONDS", help="Then take the best plan so far.")
-    ] = defaults.TIME_LIMIT,
-    enable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch on a rule or a family.")] = None,
-    disable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch off a rule or a family.")] = None,
-    rewrites: Annotated[bool, Option(help="Rewrite the graph as well as fusing it.")] = True,
-    precision: Annotated[str, Option(help="Price fp32 as fp16, as ATC runs it, or keep it.")] = "fp16",
-    opset: Annotated[int | None, Option(metavar="N", help="Upgrade the model to this opset first.")] = None,
     report: Annotated[Path | None, Option(metavar="R.json", help="Write the full report here.")] = None,
     dump_egraph: Annotated[Path | None, Option(metavar="E.json", help="Write the priced e-graph here.")] = None,
+    **options: Any,
 ) -> None:
     """Rewrite and fuse a model, verify the result and write it."""
-    from eqfuse.shapes import parse_dims
     from eqfuse.summary import summarise
 
     with _progress():
@@ -71,18 +62,11 @@ def optimize(
             target=target,
             strategy=strategy,
             emit=emit,
-            input_shape=input_shape,
-            dim=parse_dims(dim or []),
             inputs=inputs,
             verify=verify,
-            time_limit=time_limit,
-            enable=enable or [],
-            disable=disable or [],
-            rewrites=rewrites,
-            precision=precision,
-            opset=opset,
             report=report,
             dump_egraph=dump_egraph,
+            **options,
         )
     print(summarise(result.report, output))
 

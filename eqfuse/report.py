@@ -1,15 +1,14 @@
 """The report of one optimization, as JSON values. `docs/report.md` describes each key."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 from eqfuse.backends.emit import Emitted
-from eqfuse.egraph.kernels import Plan, Step, Target
+from eqfuse.egraph.kernels import Plan, Step
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.terms import Value
 from eqfuse.extract import gym
-from eqfuse.rewrites import library
+from eqfuse.run import Run
 from eqfuse.search import Outcome
 from eqfuse.verification import Verdict
 from eqfuse.version import VERSION
@@ -17,16 +16,8 @@ from eqfuse.version import VERSION
 SCHEMA = 1
 
 
-def build_report(
-    outcomes: Sequence[Outcome],
-    emitted: Emitted,
-    verdict: Verdict,
-    *,
-    target: Target,
-    strategy: str,
-    sizes: Mapping[str, int],
-    seconds: Mapping[str, float],
-) -> dict[str, Any]:
+def build_report(run: Run, emitted: Emitted, verdict: Verdict) -> dict[str, Any]:
+    outcomes, target = run.outcomes, run.settings.target
     main, *bodies = outcomes
     matched = sum((outcome.rules_matched() for outcome in outcomes), Counter[str]())
     used = sum((outcome.rules_used() for outcome in outcomes), Counter[str]())
@@ -34,9 +25,9 @@ def build_report(
         "schema": SCHEMA,
         "version": VERSION,
         "target": target.name,
-        "strategy": strategy,
+        "strategy": run.settings.strategy,
         "unit": target.unit,
-        "dims": dict(sizes),
+        "dims": dict(run.sizes),
         **_costs(main),
         "status": "optimal" if all(outcome.proven for outcome in outcomes) else "feasible",
         "limits_hit": list(dict.fromkeys(limit for outcome in outcomes for limit in outcome.limits_hit)),
@@ -66,10 +57,10 @@ def build_report(
         ],
         "rules": {
             rule.name: {"matched": max(matched[rule.name], used[rule.name]), "used": used[rule.name]}
-            for rule in library.ALL
+            for rule in run.settings.rules.known
             if matched[rule.name] or used[rule.name]
         },
-        "seconds": {phase: round(taken, 4) for phase, taken in seconds.items()},
+        "seconds": {phase: round(taken, 4) for phase, taken in run.clock.seconds.items()},
     }
 
 
@@ -106,7 +97,7 @@ def _kernel(step: Step, emitted: Emitted) -> dict[str, Any]:
     }
 
 
-def dump_egraph(outcome: Outcome) -> dict[str, Any]:
+def egraph_dump(outcome: Outcome) -> dict[str, Any]:
     """The priced e-graph, kernels included, in extraction-gym's format."""
     labels = ["+".join(step.kernel.ops) for step in outcome.candidates.steps]
     names = {value.id: value.names[0] for value in outcome.candidates.ancestry.readers if value.names}

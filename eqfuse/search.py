@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
@@ -11,6 +11,7 @@ from eqfuse.egraph.ancestry import Ancestry
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.kernels import Kernel, Plan, Step, Target
 from eqfuse.egraph.lifting import Program, bodies_of
+from eqfuse.egraph.rules import Rule
 from eqfuse.egraph.saturation import Budget, Saturation, derivations_behind, saturate
 from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.extract.covering import covering_problem
@@ -18,7 +19,8 @@ from eqfuse.extract.exact import exact
 from eqfuse.extract.greedy import greedy
 from eqfuse.extract.merging import OperatorGraph, merge_greedily
 from eqfuse.extract.problem import Problem
-from eqfuse.rewrites import fusion, library
+from eqfuse.rewrites import fusion
+from eqfuse.settings import Settings
 
 
 @dataclass
@@ -65,20 +67,19 @@ class Outcome:
         return program.graph.folded + used
 
 
-def search_all(main: Program, target: Target, rules: Collection[str], strategy: str, clock: Clock) -> list[Outcome]:
+def search_all(main: Program, settings: Settings, clock: Clock) -> list[Outcome]:
     """The outcomes of a program and then of every body that its plan runs."""
     outcomes, pending = [], [main]
     while pending:
-        outcomes.append(search(pending.pop(0), target, rules, strategy, clock))
+        outcomes.append(search(pending.pop(0), settings, clock))
         pending += [body for node in outcomes[-1].plan.nodes for body in bodies_of(node.op.attrs)]
     return outcomes
 
 
-def search(program: Program, target: Target, rules: Collection[str], strategy: str, clock: Clock) -> Outcome:
-    graph = program.graph
+def search(program: Program, settings: Settings, clock: Clock) -> Outcome:
+    graph, target, rules = program.graph, settings.target, settings.rules
     with clock.phase("rewrite"):
-        rewrites = [rule for rule in library.REWRITES if rule.name in rules]
-        saturation = saturate(graph, rewrites, Budget.for_graph(graph, clock.share(0.3)))
+        saturation = saturate(graph, rules.on(Rule), Budget.for_graph(graph, clock.share(0.3)))
         program.settle_outputs()
     with clock.phase("fuse"):
         unfused = Plan(tuple(_alone(node, target) for node in program.operators))
@@ -95,7 +96,7 @@ def search(program: Program, target: Target, rules: Collection[str], strategy: s
         problem = covering_problem(candidates.ancestry, steps, recompute=candidates.recompute)
         index = {candidates.key(step.kernel): i for i, step in enumerate(steps)}
         starts = [[index[candidates.key(step.kernel)] for step in seed] for seed in seeds]
-        solution = (greedy if strategy == "greedy" else exact)(problem, starts, clock.deadline)
+        solution = (greedy if settings.strategy == "greedy" else exact)(problem, starts, clock.deadline)
     plan = Plan(tuple(steps[i] for i in solution.chosen))
     limits = list(dict.fromkeys([*saturation.limits_hit, *candidates.limits_hit, *solution.limits_hit]))
     proven = solution.optimal and not limits

@@ -1,6 +1,7 @@
 """The user's word on shapes: `--input-shape` fixes them in the model, and `--dim` sets the sizes that are priced."""
 
 from collections.abc import Mapping, Sequence
+from typing import TypeAlias
 
 import onnx_ir as ir
 
@@ -9,10 +10,13 @@ from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.lifting import Program, dim_names, dynamic_dims
 
 DYNAMIC = -1
+InputShapes: TypeAlias = str | Mapping[str, Sequence[int]]
 
 
-def parse_input_shapes(text: str) -> dict[str, list[int]]:
+def parse_input_shapes(text: InputShapes | None) -> Mapping[str, Sequence[int]]:
     """Read ATC's spelling, `x:1,3,224,224;y:1,128`. A name may hold colons, and -1 leaves a size as it is."""
+    if not isinstance(text, str):
+        return text or {}
     shapes = {}
     for entry in filter(str.strip, text.split(";")):
         name, colon, sizes = entry.rpartition(":")

@@ -6,9 +6,10 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 
 from eqfuse.egraph.ancestry import Ancestry
+from eqfuse.egraph.binding import matches_at
 from eqfuse.egraph.kernels import Kernel, Step, Target
 from eqfuse.egraph.operators import Kind
-from eqfuse.egraph.rules import Switch
+from eqfuse.egraph.rules import KernelRule, Match, RuleSet, Switch
 from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.rewrites.regions import Regions, root_stores
 
@@ -32,13 +33,18 @@ _TURN = 64  # kernels that one root lists before the next has its turn, so that 
 class Candidates:
     """The kernels that extraction chooses from: the cheapest for each pair of inputs and stores."""
 
-    def __init__(self, ancestry: Ancestry, target: Target, enabled: Collection[str]) -> None:
+    def __init__(self, ancestry: Ancestry, target: Target, rules: RuleSet) -> None:
         self.ancestry = ancestry
         self.target = target
-        self.recompute = RECOMPUTE.name in enabled
+        self.recompute = RECOMPUTE.name in rules.enabled
         self.matched: Counter[str] = Counter()
         self.limits_hit: list[str] = []
-        self._enabled = frozenset(enabled)
+        self._enabled = rules.enabled
+        self._regions = Regions(ancestry, target)
+        self._named = _matches(rules.on(KernelRule), ancestry)
+        self._barred: dict[Node, list[frozenset[Node]]] = {}
+        for nodes, (match, _) in _matches(rules.off(KernelRule), ancestry).items():
+            self._barred.setdefault(match.nodes[0], []).append(nodes)
         self._best: dict[Hashable, Step] = {}
         self._kinds = {node: node.kind for node in ancestry.nodes}
         self.singles: list[Step] = []
@@ -61,6 +67,8 @@ class Candidates:
         rules = self._rules_of(kernel)
         if not self._enabled.issuperset(rules):
             return None
+        if self._barred and any(nodes <= set(kernel.nodes) for n in kernel.nodes for nodes in self._barred.get(n, ())):
+            return None
         price = self.target.price(kernel)
         return None if isinstance(price, Refusal) else Step(kernel, price, rules)
 
@@ -76,10 +84,12 @@ class Candidates:
         return frozenset(kernel.inputs), frozenset(kernel.stores), self.recompute or frozenset(kernel.nodes)
 
     def grow(self, deadline: float | None = None, budget: int = MOST_KERNELS) -> None:
-        """Add every kernel of the family in `regions`."""
+        """Add the kernels of the named patterns, and every kernel of the family in `regions`."""
+        regions = self._regions
+        for match, _ in self._named.values():
+            self._take(pair for pair in regions.kernels_of(match.nodes) if self.target.may_grow(pair[0]))
         if self._enabled.isdisjoint([ELEMENTWISE.name, REDUCTION.name, EPILOGUE.name]):
             return
-        regions = Regions(self.ancestry, self.target)
         roots = [regions.kernels(node) for node, kind in self._kinds.items() if kind.fuses and kind is not Kind.VIEW]
         turn = max(1, min(_TURN, budget // max(len(roots), 1)))
         while roots:
@@ -113,6 +123,8 @@ class Candidates:
     def _rules_of(self, kernel: Kernel) -> tuple[str, ...]:
         if len(kernel.nodes) == 1:
             return ()
+        if self._named and (named := self._named.get(frozenset(kernel.nodes))):
+            return tuple(named[1])
         kinds = set(map(self._kinds.__getitem__, kernel.nodes))
         rules = [EPILOGUE if Kind.CUBE in kinds else REDUCTION if Kind.REDUCTION in kinds else ELEMENTWISE]
         if Kind.MOVEMENT in kinds:
@@ -120,6 +132,17 @@ class Candidates:
         if len(kernel.stores) > 1 and not set(kernel.stores) <= set(kernel.nodes[-1].outputs):
             rules.append(OUTPUTS)
         return tuple(rule.name for rule in rules)
+
+
+def _matches(rules: Collection[KernelRule], ancestry: Ancestry) -> dict[frozenset[Node], tuple[Match, list[str]]]:
+    """Each set of several nodes that these rules would fuse: one match of it, and the names of the rules."""
+    found: dict[frozenset[Node], tuple[Match, list[str]]] = {}
+    for rule, node in itertools.product(rules, ancestry.nodes):
+        for match in matches_at(rule.pattern, node, lambda value: ancestry.makers.get(value, ())):
+            if len(match.nodes) > 1 and rule.call(match.scope(ancestry.graph)):
+                _, names = found.setdefault(frozenset(match.nodes), (match, []))
+                names += [rule.name] * (rule.name not in names)
+    return found
 
 
 def recomputed(kernels: Collection[Kernel]) -> list[Node]:

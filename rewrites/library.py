@@ -4,7 +4,7 @@ from collections.abc import Collection
 from types import ModuleType
 
 from eqfuse.egraph.errors import InputError, unknown_name
-from eqfuse.egraph.rules import FOLDING, Rule, Switch
+from eqfuse.egraph.rules import FOLDING, Rule, RuleSet, Switch
 from eqfuse.rewrites import activations, fusion, noops, norms, scales, shapes, softmax, transposes, views
 
 _FAMILIES: list[ModuleType] = [
@@ -22,8 +22,8 @@ REWRITES = tuple(rule for family in _FAMILIES for rule in vars(family).values() 
 ALL: tuple[Switch, ...] = (*FOLDING, *REWRITES, *fusion.RULES)
 
 
-def select(enable: Collection[str] = (), disable: Collection[str] = (), *, rewrites: bool = True) -> set[str]:
-    """The names of the rules that are on. A name may be a family's; a rule's own name beats its family's."""
+def select(enable: Collection[str] = (), disable: Collection[str] = (), *, rewrites: bool = True) -> RuleSet:
+    """Switch rules on and off. A name may be a family's; a rule's own name beats its family's."""
     known = {name for rule in ALL for name in (rule.name, rule.family)}
     for name in (*enable, *disable):
         if name not in known:
@@ -38,4 +38,4 @@ def select(enable: Collection[str] = (), disable: Collection[str] = (), *, rewri
                 return name in enable
         return rule.enabled and (rewrites or rule in fusion.RULES)
 
-    return {rule.name for rule in ALL if is_on(rule)}
+    return RuleSet(ALL, frozenset(rule.name for rule in ALL if is_on(rule)))

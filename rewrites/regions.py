@@ -43,12 +43,21 @@ class Regions:
         """Every kernel of several nodes that ends in `root`, and whether an escaping value is left unstored."""
         results = self._ancestry.useful_outputs(root)
         for region in self._grow(root, results):
-            whole = Kernel.of(region.nodes, ())
-            escaping = self._escaping(region, results, whole.inputs)
-            for stored in root_stores(self._ancestry, root):
-                for count in range(len(escaping) + 1):
-                    for extra in itertools.combinations(escaping, count):
-                        yield Kernel(whole.nodes, whole.inputs, (*stored, *extra)), count < len(escaping)
+            yield from self._with_stores(region.nodes, region.makers)
+
+    def kernels_of(self, nodes: Sequence[Node]) -> Iterator[tuple[Kernel, bool]]:
+        """Likewise for the nodes of a pattern's match, whose root comes first."""
+        makers = {value: node for node in reversed(nodes) for value in self._ancestry.useful_outputs(node)}
+        if (ordered := _sorted(nodes[0], makers)) is not None and len(ordered) == len(set(nodes)) > 1:
+            yield from self._with_stores(ordered, makers)
+
+    def _with_stores(self, nodes: Sequence[Node], makers: Mapping[Value, Node]) -> Iterator[tuple[Kernel, bool]]:
+        whole = Kernel.of(nodes, ())
+        escaping = self._escaping(whole, makers)
+        for stored in root_stores(self._ancestry, nodes[-1]):
+            for count in range(len(escaping) + 1):
+                for extra in itertools.combinations(escaping, count):
+                    yield Kernel(whole.nodes, whole.inputs, (*stored, *extra)), count < len(escaping)
 
     def _grow(self, root: Node, results: Sequence[Value]) -> Iterator[_Partial]:
         """Decide the frontier deepest class first, so that each region is reached in exactly one way."""
@@ -104,16 +113,16 @@ class Regions:
                 return None
         return partial._replace(frontier=tuple(sorted(frontier, key=self._depth.__getitem__)))
 
-    def _escaping(self, region: _Partial, results: Sequence[Value], inputs: Sequence[Value]) -> list[Value]:
+    def _escaping(self, region: Kernel, makers: Mapping[Value, Node]) -> list[Value]:
         """The inner values with a reader that reaches an output without passing through the region."""
         buffers: dict[Value, Value] = {}
         escaping: dict[Value, None] = {}
-        horizon = max(self._ancestry.position[value] for value in results)
+        horizon = max(self._ancestry.position[value] for value in self._ancestry.useful_outputs(region.nodes[-1]))
         for node in region.nodes[:-1]:
             for value in self._ancestry.useful_outputs(node):
-                if region.makers.get(value, node) is node and value not in inputs:
+                if makers.get(value, node) is node and value not in region.inputs:
                     buffer = buffers[value] = buffers.get(node.inputs[0], value) if node in self._views else value
-                    if buffer not in escaping and self._escapes(value, region.makers, horizon):
+                    if buffer not in escaping and self._escapes(value, makers, horizon):
                         escaping[buffer] = None
         return list(escaping)
 

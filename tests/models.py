@@ -8,10 +8,9 @@ import onnxruntime
 
 import eqfuse
 from eqfuse.egraph.lifting import dynamic_dims, lift
-from eqfuse.egraph.pricing import Pricer
 from eqfuse.files import load_model
-from eqfuse.rewrites import library
 from eqfuse.search import Clock, search
+from eqfuse.settings import resolve
 
 
 def parse(text, opset=18, seed=0, **weights):
@@ -54,4 +53,4 @@ def fusion_search(model, target):
     """The whole outcome of fusing a model without rewriting it."""
     source = load_model(model)
     program = lift(source, dynamic_dims(source))
-    return search(program, Pricer(target), library.select(rewrites=False), "optimal", Clock())
+    return search(program, resolve(target, "optimal", rewrites=False), Clock())

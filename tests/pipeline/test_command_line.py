@@ -131,7 +131,6 @@ def test_a_wrong_rule_is_caught_and_named_with_the_first_tensor_that_differs(com
         """Not true."""
         return Tanh(x)
 
-    monkeypatch.setattr(library, "REWRITES", (*library.REWRITES, careless))
     monkeypatch.setattr(library, "ALL", (*library.ALL, careless))
     status, _, err = command("optimize", "m.onnx", "-o", "o.onnx", "--target", "nodes")
     assert status == 1

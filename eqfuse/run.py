@@ -1,0 +1,62 @@
+"""One model searched under one set of settings: what every command that searches starts from."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from eqfuse import shapes
+from eqfuse.backends.emit import Emitted, emit
+from eqfuse.egraph.lifting import lift
+from eqfuse.files import load_model
+from eqfuse.inlining import inline_functions, name_nodes
+from eqfuse.search import Clock, Outcome, search_all
+from eqfuse.settings import ModelSource, Settings
+
+
+@dataclass(frozen=True)
+class Run:
+    settings: Settings
+    original: ir.Model  # what a result is verified against
+    working: ir.Model  # what was lifted: inlined, and in the opset asked for
+    sizes: Mapping[str, int]  # of the dynamic dimensions, as priced
+    outcomes: list[Outcome]  # of the main graph, then of the bodies of its If, Loop and Scan nodes
+    clock: Clock
+
+    @property
+    def main(self) -> Outcome:
+        return self.outcomes[0]
+
+    def emit(self, *, as_functions: bool) -> Emitted:
+        plans = {outcome.program: outcome.plan for outcome in self.outcomes}
+        return emit(self.working, self.main.program, plans, as_functions=as_functions)
+
+
+def run_search(model: ModelSource, settings: Settings) -> Run:
+    clock = Clock()
+    with clock.phase("load"):
+        original = load_model(model)
+        shapes.fix_input_shapes(original, settings.input_shapes)
+        working = _prepared(original, settings.opset)
+        sizes = shapes.priced_sizes(working, settings.dims)
+    if math.isfinite(settings.time_limit):
+        clock.deadline = time.monotonic() + settings.time_limit
+    with clock.phase("lift"):
+        program = lift(working, sizes, settings.rules.enabled)
+        if settings.input_shapes:
+            shapes.state_output_sizes(program)
+    return Run(settings, original, working, sizes, search_all(program, settings, clock), clock)
+
+
+def _prepared(original: ir.Model, opset: int | None) -> ir.Model:
+    """The model to lift. The original stays as it is wherever that matters to verification."""
+    working = load_model(original) if original.functions or opset is not None else original
+    inline_functions(working)
+    if opset is not None:
+        from eqfuse.upgrading import upgrade
+
+        working = upgrade(working, opset)
+    name_nodes(working)
+    return working

@@ -1,0 +1,77 @@
+"""The options that shape a search, checked and resolved. Every command that searches takes them all."""
+
+import os
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias, TypedDict, Unpack
+
+import onnx
+import onnx_ir as ir
+
+from eqfuse import defaults
+from eqfuse.backends.targets import resolve_target
+from eqfuse.egraph.errors import InputError, unknown_name
+from eqfuse.egraph.kernels import Target
+from eqfuse.egraph.pricing import Pricer
+from eqfuse.egraph.rules import RuleSet
+from eqfuse.rewrites import library
+from eqfuse.shapes import InputShapes, parse_input_shapes
+
+FilePath: TypeAlias = str | os.PathLike[str]
+ModelSource: TypeAlias = FilePath | onnx.ModelProto | ir.Model
+
+
+class SearchOptions(TypedDict, total=False):
+    """The keywords for the flags of the same names; `rewrites=False` is `--no-rewrites`."""
+
+    input_shape: InputShapes | None
+    dim: Mapping[str, int] | None
+    time_limit: float
+    enable: Collection[str]
+    disable: Collection[str]
+    rewrites: bool
+    precision: str
+    opset: int | None
+
+
+@dataclass(frozen=True)
+class Settings:
+    target: Target
+    strategy: str
+    rules: RuleSet
+    input_shapes: Mapping[str, Sequence[int]]
+    dims: Mapping[str, int]
+    time_limit: float
+    opset: int | None
+
+
+def resolve(target: FilePath | Target, strategy: str, **options: Unpack[SearchOptions]) -> Settings:
+    if unknown := sorted(options.keys() - SearchOptions.__annotations__.keys()):
+        raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
+    strategy = choice("strategy", strategy, defaults.STRATEGIES)
+    time_limit = options.get("time_limit", defaults.TIME_LIMIT)
+    if not time_limit >= 0:
+        raise InputError(f"The time limit cannot be {time_limit}; give a number of seconds, or inf.")
+    enable, disable = listed(options.get("enable", ())), listed(options.get("disable", ()))
+    rules = library.select(enable, disable, rewrites=options.get("rewrites", True))
+    return Settings(
+        target=Pricer(resolve_target(target, precision=options.get("precision", "fp16"))),
+        strategy=strategy,
+        rules=RuleSet(rules.known) if strategy == "none" else rules,
+        input_shapes=parse_input_shapes(options.get("input_shape")),
+        dims=options.get("dim") or {},
+        time_limit=time_limit,
+        opset=options.get("opset"),
+    )
+
+
+def choice(what: str, name: str, known: Sequence[str]) -> str:
+    if name.lower() not in known:
+        raise unknown_name(what, name, known, f"choose one of {', '.join(known)}")
+    return name.lower()
+
+
+def listed(names: Collection[str]) -> list[str]:
+    """Names given one by one, with commas between them, or both."""
+    entries = [names] if isinstance(names, str) else names
+    return [name.strip() for entry in entries for name in entry.split(",") if name.strip()]
