@@ -112,6 +112,19 @@ def _arguments(dim: Dim, function: str) -> tuple[Dim, ...]:
     return (dim,)
 
 
+def monomials(dim: Dim) -> list[tuple[int, list[Dim]]]:
+    """The summands of `dim`, each as its coefficient and its dynamic factors."""
+    return [(c, [Symbolic({(atom,): 1}) for atom in atoms]) for atoms, c in _terms(dim).items()]
+
+
+def as_call(dim: Dim) -> tuple[str, tuple[Dim, ...]] | None:
+    """The function and its arguments, if `dim` is a minimum, maximum or rounded-down quotient of two sizes."""
+    for function in ("min", "max", "div"):
+        if len(arguments := _arguments(dim, function)) == 2:
+            return function, arguments
+    return None
+
+
 def named(name: str, size: int) -> Symbolic:
     """The dynamic dimension `name`, priced at `size`."""
     return Symbolic({(_Atom(repr(name), size),): 1})
