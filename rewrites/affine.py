@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from eqfuse.egraph.constants import Array
+from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.ops import Add, BatchNormalization, Div, Mul, Neg, Sub
 from eqfuse.egraph.patterns import Call, Pattern, Var, constant
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.weights import FLOATS, known
 
 step = Var("step")
+
+_STEPS = ("Mul", "Div", "Neg", "Add", "Sub", "BatchNormalization")
+_LONGEST_RUN = 8
 
 
 def scaling(inner: Pattern) -> Pattern:
@@ -38,13 +44,10 @@ class Affine:
     @staticmethod
     def of(node: Node) -> Affine | None:
         """What `node` does to its one operand that is not constant, if it is such a step."""
-        varying = [value for value in node.inputs if value.const is None]
-        if len(varying) != 1 or varying[0].type != node.output.type or node.output.dtype not in FLOATS:
+        if not is_step(node):
             return None
-        [x] = varying
+        [x] = (value for value in node.inputs if value.const is None)
         operands = [value for value in node.inputs if value is not x]
-        if node.op.operator is None or node.name not in _STEPS or not all(map(is_vector, operands)):
-            return None
         with np.errstate(all="ignore"):
             found = _coefficients(node, x, [known(value).array().astype(np.float64) for value in operands])
         return None if found is None else Affine.checked(x, *found)
@@ -55,24 +58,65 @@ class Affine:
             return None
         return Affine(x, np.array(scale, np.float64, ndmin=x.rank), np.array(shift, np.float64, ndmin=x.rank))
 
-    def then(self, later: Affine) -> Affine:
-        return Affine(self.x, self.scale * later.scale, self.shift * later.scale + later.shift)
+    @staticmethod
+    def of_run(run: Sequence[Node]) -> Affine | None:
+        """What consecutive steps do together, if it varies along at most one axis."""
+        total = Affine.of(run[0])
+        for later in map(Affine.of, run[1:]):
+            if total is None or later is None or len(total.axes | later.axes) > 1:
+                return None
+            with np.errstate(all="ignore"):
+                total = Affine.checked(total.x, total.scale * later.scale, total.shift * later.scale + later.shift)
+        return total
+
+    @property
+    def axes(self) -> set[int]:
+        """The axes along which it varies."""
+        return {axis for part in (self.scale, self.shift) for axis, size in enumerate(part.shape) if size > 1}
 
     def along(self, axis: int) -> tuple[Array, Array] | None:
         """The scale and the shift with one element for each index of `axis`, if they vary along no other."""
         size = self.x.shape[axis]
-        if not isinstance(size, int) or any(part.size != part.shape[axis] for part in (self.scale, self.shift)):
+        if not isinstance(size, int) or self.axes - {axis}:
             return None
         return np.broadcast_to(self.scale.ravel(), size), np.broadcast_to(self.shift.ravel(), size)
 
 
-_STEPS = ("Mul", "Div", "Neg", "Add", "Sub", "BatchNormalization")
+def is_step(node: Node) -> bool:
+    """Whether `node` combines one tensor with constants that each vary along at most one axis."""
+    varying = [value for value in node.inputs if value.const is None]
+    if node.op.operator is None or node.name not in _STEPS or len(varying) != 1:
+        return False
+    vectors = all(v.const is None or v.const.size == max(v.const.shape, default=1) > 0 for v in node.inputs)
+    return vectors and varying[0].type == node.output.type and node.output.dtype in FLOATS
 
 
-def is_vector(value: Value) -> bool:
-    """Whether a constant has elements, along at most one axis."""
-    const = known(value)
-    return const.size == max(const.shape, default=1) > 0
+def is_needed_anyway(graph: EGraph, value: Value) -> bool:
+    """Whether the model computes with `value` in a way that no weight can absorb, so that folding saves nothing."""
+    return any(node.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and not is_step(node) for node in graph.readers(value))
+
+
+# Rules take a run of steps whole. Step by step, each of its stretches would become an alternative in every kernel.
+
+
+def run_from(graph: EGraph, first: Node) -> list[Node]:
+    """`first` and the model's steps after it, each the only reader of the one before."""
+    run = [first]
+    while len(run) < _LONGEST_RUN and len(readers := graph.readers(run[-1].output)) == 1 and is_step(readers[0]):
+        run += readers
+    return run
+
+
+def run_to(graph: EGraph, last: Node) -> list[Node]:
+    """`last` and the model's steps before it, each read only by the next."""
+    run = [last]
+    while len(run) < _LONGEST_RUN:
+        x = graph.find(next(value for value in run[0].inputs if value.const is None))
+        earlier = next((node for node in x.nodes if node.derivation is None and is_step(node)), None)
+        if earlier is None or graph.readers(x) != run[:1]:
+            break
+        run.insert(0, earlier)
+    return run
 
 
 def _coefficients(node: Node, x: Value, operands: list[Array]) -> tuple[Array | float, Array | float] | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,7 +13,8 @@ from eqfuse.egraph.building import rebuild
 from eqfuse.egraph.constants import Array
 from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.normal_form import integers
-from eqfuse.egraph.ops import Add, Expand, MatMul, Mul, ReduceSum
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.ops import Add, Concat, Expand, MatMul, Mul, ReduceSum, Transpose
 from eqfuse.egraph.patterns import ANY, Pattern, any_of, constant, optional, variables
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.affine import Affine
@@ -90,6 +92,15 @@ class Layer:
             return Add(MatMul(self.x, w), bias) if bias else MatMul(self.x, w)
         return rebuild(self.node, self.x, w, bias, **({"beta": 1.0} if self.node.name == "Gemm" else {}))
 
+    def as_matmul(self) -> Layer | None:
+        """A Gemm as the MatMul that it is. Any other layer stays as it is."""
+        if self.node.name != "Gemm":
+            return self
+        w = scaled(self.w if self.weight_axis else Transpose(self.w), np.array(self.node["alpha"]))
+        if w is None or self.node["transA"]:
+            return None
+        return Layer(building.build("MatMul", self.x, w), self.x, w, self.bias)
+
     def followed_by(self, step: Affine) -> Layer | None:
         """The one layer that does this and then `step`."""
         if (found := step.along(self.output_axis)) is None:
@@ -115,6 +126,8 @@ class Layer:
 
         Folding the same steps in another order rounds the weights differently, so the e-graph would keep every order.
         """
+        if self.x.id < 0:
+            return False
         nodes = graph.find(value).nodes
         if self.node.name == "MatMul":
             biased = [node for node in nodes if node.name == "Add" and any(v.const for v in node.inputs)]
@@ -156,6 +169,36 @@ class Layer:
 
     def _spread(self, scalar: Value) -> Value:
         return Expand(scalar, integers([self.channels]))
+
+
+def joined(layers: Sequence[Layer]) -> Layer:
+    """The first of `layers`, with the output channels of them all."""
+    first = layers[0]
+    w = Concat(*(layer.w for layer in layers), axis=first.weight_axis)
+    if not any(layer.bias for layer in layers):
+        return replace(first, w=w)
+    biases = (layer.bias or building.constant(np.zeros(layer.channels), w.dtype) for layer in layers)
+    return replace(first, w=w, bias=Concat(*biases, axis=0))
+
+
+def lineage(*nodes: Node) -> set[Node]:
+    """`nodes`, and the products that rules made them from."""
+    found, pending = set(nodes), list(nodes)
+    while pending:
+        derivation = pending.pop().derivation
+        earlier = {node for node in derivation.matched if node.kind is Kind.CUBE} - found if derivation else set()
+        found |= earlier
+        pending += earlier
+    return found
+
+
+def made_by(node: Node, *rules: str) -> bool:
+    """Whether one of `rules` had a hand in a product."""
+    return any(found.derivation and found.derivation.rule in rules for found in lineage(node))
+
+
+def is_layer_output(value: Value) -> bool:
+    return any(node.kind is Kind.CUBE and len(node.inputs) > 1 and node.inputs[1].const for node in value.nodes)
 
 
 def added(a: Value | None, b: Value | None) -> Value | None:

@@ -5,7 +5,23 @@ from types import ModuleType
 
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.rules import FOLDING, Rule, RuleSet, Switch
-from eqfuse.rewrites import activations, fusion, noops, norms, scales, shapes, softmax, transposes, views
+from eqfuse.rewrites import (
+    activations,
+    batch_norms,
+    branches,
+    distant_scales,
+    fusion,
+    noops,
+    norms,
+    products,
+    quantisation,
+    scales,
+    shapes,
+    siblings,
+    softmax,
+    transposes,
+    views,
+)
 
 _FAMILIES: list[ModuleType] = [
     noops,
@@ -16,6 +32,12 @@ _FAMILIES: list[ModuleType] = [
     activations,
     softmax,
     norms,
+    batch_norms,
+    distant_scales,
+    products,
+    branches,
+    siblings,
+    quantisation,
 ]
 
 REWRITES = tuple(rule for family in _FAMILIES for rule in vars(family).values() if isinstance(rule, Rule))

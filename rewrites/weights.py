@@ -1,6 +1,7 @@
 """Deriving new weights from old ones, without overflowing their type or bloating the file."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from weakref import WeakKeyDictionary
 
@@ -52,6 +53,22 @@ def scaled(w: Value, factors: Array) -> Value | None:
     return Mul(w, constant(factors.flat[0] if np.ptp(factors) == 0 else factors, w.dtype))
 
 
+def overlaid(w: Value, other: Value, corner: Sequence[int]) -> Value | None:
+    """`w` with a smaller `other` added to it from `corner` on, unless the sum could overflow or not be stored."""
+    whole, part = known(w), known(other)
+    window = tuple(slice(start, start + size) for start, size in zip(corner, part.shape, strict=True))
+
+    def compute(base: Array, addend: Array) -> Array:
+        total = base.copy()
+        total[window] += addend
+        return total
+
+    if not _peak(whole) + _peak(part) <= float(np.finfo(w.dtype.numpy()).max):
+        return None
+    result = constants.recipe(f"overlay at {corner}", compute, [whole, part], w.dtype, whole.shape)
+    return Value.of(result) if result.stored else None
+
+
 def _peak(const: Constant) -> float:
     if const.dtype != DataType.FLOAT16:
         return float(np.abs(const.array()).max(initial=0)) if const.at_hand else _UNREAD_PEAK
@@ -65,7 +82,9 @@ def as_weight(w: Value) -> Value | None:
     const = known(w)
     if const.stored or w.id >= 0:
         return w
-    return None if const.weights else _filled(w) or w
+    if const.weights:
+        return None
+    return constant(const.array(), w.dtype) if const.at_hand and const.size <= _SHORT else filled(w) or w
 
 
 def as_bias(bias: Value, w: Value) -> Value | None:
@@ -75,16 +94,16 @@ def as_bias(bias: Value, w: Value) -> Value | None:
         return None
     if const.stored:
         return bias
-    if not known(w).stored and const.size > _SHORT and (filled := _filled(bias)):
-        return filled
+    if not known(w).stored and (generated := filled(bias)):
+        return generated
     if const.at_hand:
         return constant(const.array(), const.dtype)
     return Value.of(replace(const, stored=True, key=f"stored {const.key}"))
 
 
-def _filled(value: Value) -> Value | None:
-    """`value` as one ConstantOfShape, if one number fills it."""
-    if (number := _fill(value)) is None:
+def filled(value: Value) -> Value | None:
+    """`value` as one ConstantOfShape, if one number fills it and it is not short."""
+    if known(value).size <= _SHORT or (number := _fill(value)) is None:
         return None
     element = constants.from_array(np.array([number], dtype=value.dtype.numpy()))
     return ConstantOfShape(integers(known(value).shape), value=element)

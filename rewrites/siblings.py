@@ -1,0 +1,121 @@
+"""Layers that share an input are one wide layer and a Split: Q, K and V; gate and up; Inception's branches.
+
+    f(x·A + a), f(x·B + b) = Split(f(x·[A B] + [a b]))
+    heads(Split(y)) = Split(heads(y))                    heads is attention's Reshape and Transpose
+
+Only one wide layer is offered for a set of siblings, and no rule takes it apart or concatenates its parts again.
+"""
+
+from collections.abc import Hashable, Iterator, Sequence
+from dataclasses import dataclass
+
+from eqfuse.egraph import sizes
+from eqfuse.egraph.building import build, rebuild
+from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.ops import Mul, Reshape, Sigmoid, Split, Transpose
+from eqfuse.egraph.patterns import ANY, any_of, rest, variables
+from eqfuse.egraph.rules import Match, Perm, rule
+from eqfuse.egraph.terms import Node, Value
+from eqfuse.rewrites.affine import is_step
+from eqfuse.rewrites.layers import Layer, joined, lineage, linear
+from eqfuse.rewrites.weights import known
+
+x, y, p, activation, split, part, heads = variables("x y p activation split part heads")
+
+_WIDEST = 4  # siblings in one layer: a kernel may store any subset of a Split's parts
+_unary = any_of(where=lambda operator: operator.broadcasts and not operator.predicate)
+_layer = linear(x).bound(y)
+
+
+@dataclass(frozen=True)
+class _Sibling:
+    layer: Layer
+    result: Value
+    origins: frozenset[int]  # the model's products that it stands for
+    reach: int  # how many of the model's nodes it stands for
+    activation: Node | None  # the only reader of its result
+
+
+@rule(_layer | _unary(_layer, rest()).named(activation) | Mul(_layer, Sigmoid(y)).named(activation), group_by=x)
+def merge_siblings(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
+    """MatMuls, Gemms or Convs of one input are one wide operator, with their activation if they share it, and a Split."""
+    alike: dict[Hashable, list[_Sibling]] = {}
+    for sibling in _siblings(graph, matches):
+        layer = sibling.layer
+        alike.setdefault((layer.node.op.key, known(layer.w).shape[2:]), []).append(sibling)
+    equal: dict[Value, Value] = {}
+    for group in alike.values():
+        for start in range(0, len(group) - 1, _WIDEST):
+            equal |= _merge(graph, group[start : start + _WIDEST])
+    return equal
+
+
+def _siblings(graph: EGraph, matches: Sequence[Match]) -> list[_Sibling]:
+    """Of all the forms that rules have given each layer, the one that has absorbed the most; in the model's order."""
+    taken: set[int] = set()
+    chosen: dict[Value, _Sibling] = {}
+    for sibling in sorted(_forms(graph, matches), key=lambda sibling: -sibling.reach):
+        if taken.isdisjoint(sibling.origins) and sibling.result not in chosen:
+            taken |= sibling.origins
+            chosen[sibling.result] = sibling
+    return sorted(chosen.values(), key=lambda sibling: min(sibling.origins))
+
+
+def _forms(graph: EGraph, matches: Sequence[Match]) -> Iterator[_Sibling]:
+    activations = {match["y"]: match["activation"] for match in matches if _is_activation(graph, match)}
+    for match in matches:
+        layer = None if match["activation"] else Layer.of(match["product"], match["bias"])
+        layer = layer and layer.as_matmul()
+        if layer is not None and layer.groups == 1:
+            family = lineage(match["product"])
+            origins = frozenset(n.id for n in family if n.derivation is None and n.inputs[1].const)
+            reach = len({name for node in match.nodes for name in node.sources}) + len(match.nodes)
+            yield _Sibling(
+                layer, match.root, origins or frozenset([match["product"].id]), reach, activations.get(match.root)
+            )
+
+
+def _is_activation(graph: EGraph, match: Match) -> bool:
+    node = match["activation"]
+    if node is None or is_step(node) or node.output.shape != match["y"].shape:
+        return False
+    if not set(graph.readers(match["y"])) <= set(match.nodes):
+        return False
+    if node.name == "Mul":
+        return any(inner.name == "Sigmoid" for inner in match.nodes)
+    return all(value.const and value.const.size == 1 for value in node.operands[1:]) and not node.inputs[0].const
+
+
+def _merge(graph: EGraph, group: Sequence[_Sibling]) -> dict[Value, Value]:
+    layers = [sibling.layer for sibling in group]
+    wide = joined(layers).build()
+    if wide is None:
+        return {}
+    results = [sibling.result for sibling in group]
+    activations = [sibling.activation for sibling in group if sibling.activation]
+    if len(activations) == len(group) and len({_function(graph, node) for node in activations}) == 1:
+        first = activations[0]
+        wide = Mul(wide, Sigmoid(wide)) if first.name == "Mul" else rebuild(first, wide, *first.inputs[1:])
+        results = [node.output for node in activations]
+    parts = build("Split", wide, axis=layers[0].output_axis, split=[layer.channels for layer in layers])
+    return dict(zip(results, parts.outputs, strict=True))
+
+
+def _function(graph: EGraph, activation: Node) -> Hashable:
+    return activation.op.key, *(() if activation.name == "Mul" else map(graph.find, activation.inputs[1:]))
+
+
+@rule(Transpose(Reshape(Split(x).named(split).bound(part), ANY).bound(heads), perm=p))
+def split_after_heads(graph: EGraph, x: Value, split: Node, part: Value, heads: Value, p: Perm) -> Value | None:
+    """Parts of a Split that are each cut into heads and transposed share one Reshape and one Transpose."""
+    if split["axis"] != 2 or x.rank != 3 or heads.rank != 4 or heads.shape[:2] != x.shape[:2] or p[:2] != (0, 2):
+        return None
+    width = heads.shape[3]
+    if not isinstance(width, int) or not width or any(size % width for size in split["split"]):
+        return None
+    counts = [size // width for size in split["split"]]
+    if (cut := sizes.reshape(graph, x, (*x.shape[:2], sum(counts), width))) is None:
+        return None
+    parts = build("Split", Transpose(cut, perm=(0, 2, 1, 3)), axis=1, split=counts).outputs
+    result = parts[[graph.find(output) for output in split.outputs].index(graph.find(part))]
+    return result if p == (0, 2, 1, 3) else Transpose(result, perm=(0, 1, 3, 2))
