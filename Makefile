@@ -9,7 +9,7 @@ PYTHON ?= $(shell for p in python3 python3.14 python3.13 python3.12 python3.11 p
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check --editable
 
-.PHONY: help demo test test-operators test-random lint format corpus bench clean
+.PHONY: help demo test test-operators test-random lint format corpus bench tables clean
 .DELETE_ON_ERROR:
 
 help: ## List these targets
@@ -43,6 +43,9 @@ corpus: $(VENV)/.has-corpus ## Download and export real models into $EQFUSE_CORP
 bench: $(VENV)/.has-dev ## Run the benchmarks (ARGS go to pytest)
 	$(BIN)/python -m pytest benchmarks $(ARGS)
 
+tables: $(VENV)/.has-peers ## Measure the docs' tables again and write them (TABLES picks some)
+	$(BIN)/python benchmarks/tables.py $(TABLES)
+
 clean: ## Remove build products and caches, but neither the environment nor the corpus
 	rm -rf build dist .benchmarks .hypothesis .mypy_cache .pytest_cache .ruff_cache
 
@@ -58,6 +61,6 @@ $(VENV)/.has-eqfuse: pyproject.toml | $(BIN)/pip
 	$(INSTALL) .
 	@touch $@
 
-$(VENV)/.has-dev $(VENV)/.has-corpus: $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
+$(VENV)/.has-dev $(VENV)/.has-corpus $(VENV)/.has-peers: $(VENV)/.has-%: pyproject.toml | $(BIN)/pip
 	$(INSTALL) '.[$*]'
 	@touch $@ $(VENV)/.has-eqfuse

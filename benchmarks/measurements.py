@@ -1,0 +1,128 @@
+"""The tables of docs/benchmarks.md. Each function measures one, and gives its header and rows."""
+
+import json
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import geometric_mean
+
+import synthetic
+from corpus import CORPUS, built_models
+from processes import PEERS, count_nodes, run_eqfuse, run_peer
+
+import eqfuse
+from eqfuse.extract.gym import extract_file
+
+Rows = Iterator[list[object]]
+
+CHIPS = ("Ascend310P3", "Ascend910B2")
+PEER_MODELS = [
+    *("resnet50", "resnet50_qdq", "mobilenetv2", "efficientnet_b0", "vit", "minilm", "minilm_fp16"),
+    *("minilm_quantized", "bert", "distilgpt2", "llama", "llama_dynamo", "piper"),
+]
+FAMILY_MODELS = ["light_inception_v2", "efficientnet_b0", "mobilenetv2", "minilm", "distilgpt2", "llama"]
+
+
+def _path(name: str) -> Path:
+    return CORPUS / f"{name}.onnx"
+
+
+def _status(report: dict) -> str:
+    if report["status"] == "optimal":
+        return "optimal"
+    return f"{1 - report['lower_bound'] / report['cost']:.2%} gap ({', '.join(report['limits_hit'])})"
+
+
+def corpus() -> Rows:
+    yield ["Model", "Target", "Kernels", "Predicted us", "Gain", "Status", "Candidates", "Verified", "Seconds"]
+    for name in sorted(built_models(), key=lambda name: (name.startswith("light_"), name)):
+        for chip in CHIPS:
+            report = eqfuse.optimize(_path(name), target=chip).report
+            yield [
+                f"`{name}`",
+                chip,
+                f"{report['before']['kernels']} → {report['after']['kernels']}",
+                f"{report['unfused_cost']:,.0f} → {report['cost']:,.0f}",
+                f"{report['unfused_cost'] / report['cost']:.2f}x",
+                _status(report),
+                f"{report['search']['candidates']:,}",
+                "yes" if report["verified"] else "no",
+                f"{sum(seconds for phase, seconds in report['seconds'].items() if phase != 'verify'):.1f}",
+            ]
+
+
+def peer_nodes() -> dict[str, dict[str, int]]:
+    """What each peer leaves of each model. They take minutes, so the counts are kept beside the corpus."""
+    cache = CORPUS / "peer_nodes.json"
+    if not cache.exists():
+        counts = {name: {peer: run_peer(peer, _path(name)).nodes for peer in PEERS} for name in PEER_MODELS}
+        cache.write_text(json.dumps(counts))
+    return json.loads(cache.read_text())
+
+
+def nodes() -> Rows:
+    yield ["Model", "Original", *PEERS, "eqfuse", "eqfuse / best peer"]
+    ratios = []
+    for name, peers in peer_nodes().items():
+        ours = run_eqfuse(_path(name), "--target", "nodes", "--emit", "flat")
+        assert ours.report["verified"], name
+        ratios.append(ours.nodes / min(peers.values()))
+        yield [f"`{name}`", count_nodes(_path(name)), *peers.values(), ours.nodes, f"{ratios[-1]:.2f}"]
+    yield ["Geometric mean", *[""] * (len(PEERS) + 2), f"**{geometric_mean(ratios):.2f}**"]
+
+
+def families() -> Rows:
+    def cost(name: str, *off: str) -> float:
+        return eqfuse.optimize(_path(name), verify=False, disable=off).report["cost"]
+
+    yield ["Family switched off", *(f"`{name}`" for name in FAMILY_MODELS)]
+    best = {name: cost(name) for name in FAMILY_MODELS}
+    yield ["none (predicted us)", *(f"{value:,.1f}" for value in best.values())]
+    reports = [eqfuse.optimize(_path(name), verify=False).report for name in FAMILY_MODELS]
+    for family in dict.fromkeys(rule.family for rule in eqfuse.rules() if rule.enabled and rule.family != "atc"):
+        members = {rule.name for rule in eqfuse.rules() if rule.family == family}
+        cells = [
+            "·" if members.isdisjoint(report["rules"]) else f"{cost(name, family) / best[name] - 1:+.1%}"
+            for name, report in zip(FAMILY_MODELS, reports, strict=True)
+        ]
+        yield [f"`{family}`", *cells]
+
+
+def speed() -> Rows:
+    yield ["Model", "eqfuse CPU s", "onnxsim CPU s", "Ratio", "eqfuse MB", "onnxsim MB", "Ratio"]
+    times, sizes = [], []
+    for name in PEER_MODELS:
+        ours, theirs = run_eqfuse(_path(name), "--no-verify"), run_peer("onnxsim", _path(name))
+        times.append(ours.cpu_seconds / theirs.cpu_seconds)
+        sizes.append(ours.megabytes / theirs.megabytes)
+        seconds = [f"{usage.cpu_seconds:.1f}" for usage in (ours, theirs)]
+        megabytes = [f"{usage.megabytes:.0f}" for usage in (ours, theirs)]
+        yield [f"`{name}`", *seconds, f"{times[-1]:.2f}", *megabytes, f"{sizes[-1]:.2f}"]
+    yield ["Geometric mean", "", "", f"**{geometric_mean(times):.2f}**", "", "", f"**{geometric_mean(sizes):.2f}**"]
+
+
+def scale() -> Rows:
+    yield ["Graph", "Nodes", "Candidates", "Status", "Wall s", "CPU s", "MB"]
+    with tempfile.TemporaryDirectory() as folder:
+        for label, build, size in [
+            ("Llama, 8 layers", synthetic.llama, 8),
+            ("Llama, 80 layers", synthetic.llama, 80),
+            ("Tangle of elementwise operators", synthetic.tangle, 5_000),
+            ("Chain of elementwise operators", synthetic.chain, 50_000),
+        ]:
+            path = build(Path(folder, "graph.onnx"), size)
+            usage = run_eqfuse(path, "--no-verify")
+            counts = [f"{n:,}" for n in (count_nodes(path), usage.report["search"]["candidates"])]
+            used = [f"{usage.wall_seconds:.1f}", f"{usage.cpu_seconds:.1f}", f"{usage.megabytes:.0f}"]
+            yield [label, *counts, _status(usage.report), *used]
+
+
+def egraphs() -> Rows:
+    """Needs $EQFUSE_EGRAPHS, a folder of extraction-gym's files."""
+    yield ["E-graph", "Cost", "Status", "Seconds"]
+    for path in sorted(Path(os.environ["EQFUSE_EGRAPHS"]).glob("*.json")):
+        start = time.monotonic()
+        report = extract_file(path, time_limit=60)
+        yield [f"`{path.stem}`", f"{report['cost']:.6f}", _status(report), f"{time.monotonic() - start:.1f}"]
