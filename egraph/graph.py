@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from eqfuse.egraph import opsets
+from eqfuse.egraph import amct, opsets
 from eqfuse.egraph.building import draft_nodes, node_of
 from eqfuse.egraph.composites import expand
 from eqfuse.egraph.dims import Dim, Shape
@@ -155,6 +155,8 @@ class EGraph:
                         self.union(old, self.add_given(new))
 
     def _is_writable(self, draft: Node) -> bool:
+        if amct.is_integer_layer(draft.name, draft.inputs):
+            return False
         draft.native = opsets.write(draft, self.opset) is not None
         if draft.native:
             return True
@@ -202,4 +204,7 @@ class EGraph:
 
 
 def _form(node: Node, inputs: Iterable[Value]) -> Hashable:
-    return (node.op.key, *inputs)
+    operands = tuple(inputs)
+    if len(operands) == 2 and node.op.operator is not None and node.op.operator.commutative:
+        return node.op.key, frozenset(operands)
+    return (node.op.key, *operands)

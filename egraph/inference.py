@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from onnx_ir import DataType
 
-from eqfuse.egraph import dims
+from eqfuse.egraph import amct, dims, equations
 from eqfuse.egraph.contents import content_of, integers_of
 from eqfuse.egraph.dims import Dim, Shape
 from eqfuse.egraph.normal_form import axis_of
@@ -45,6 +45,10 @@ def infer(op: Op, inputs: Sequence[Value]) -> list[Type]:
 
 
 def _dtype(op: Op, inputs: Sequence[Value]) -> DataType:
+    if op.name in amct.NAMES:
+        return amct.result_dtype(op.name, op.attrs)
+    if amct.is_integer_layer(op.name, inputs):
+        return DataType.INT32
     match op.name:
         case "Cast":
             return DataType(op.attrs["to"])
@@ -229,14 +233,12 @@ def _gemm(op: Op, a: Value, b: Value, c: Value = ABSENT) -> Shape:
 
 @_shape_of("Einsum")
 def _einsum(op: Op, *operands: Value) -> Sequence[Dim]:
-    terms, arrow, result = op.attrs["equation"].replace(" ", "").partition("->")
-    if "." in terms:
-        raise ValueError("Einsum with an ellipsis")
+    terms, result = equations.parse(op.attrs["equation"])
     sizes: dict[str, Dim] = {}
-    for term, operand in zip(terms.split(","), operands, strict=True):
+    for term, operand in zip(terms, operands, strict=True):
         for letter, size in zip(term, operand.shape, strict=True):
             sizes[letter] = dims.broadcast(sizes.get(letter, 1), size)
-    return [sizes[letter] for letter in (result if arrow else sorted(c for c in sizes if terms.count(c) == 1))]
+    return [sizes[letter] for letter in result]
 
 
 @_shape_of("Attention")

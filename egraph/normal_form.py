@@ -7,6 +7,7 @@ It is the newest opset's, with these changes:
 - `axis` and `axes` are not negative, and `axes` is sorted.
 - `axes` of reductions, Squeeze and Unsqueeze, and `split` of Split, are attributes and always given.
 - Slice has all five inputs.
+- Einsum's equation states its result, and has no ellipsis.
 """
 
 from collections.abc import Mapping, Sequence
@@ -17,7 +18,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from eqfuse.egraph import constants, dims
+from eqfuse.egraph import amct, constants, dims, equations
 from eqfuse.egraph.terms import ABSENT, Op, Value
 
 NEWEST = onnx.defs.onnx_opset_version()
@@ -28,6 +29,8 @@ _REDUNDANT = ("noop_with_empty_axes", "num_outputs", "momentum")
 
 @cache
 def schema(name: str, opset: int, domain: str = "") -> onnx.defs.OpSchema | None:
+    if name in amct.NAMES and not domain:
+        return amct.schema(name)
     try:
         found = onnx.defs.get_schema(name, opset, domain)
     except onnx.defs.SchemaError:
@@ -95,6 +98,8 @@ def normalise(
         attrs["axis"] += rank * (attrs["axis"] < 0)
     elif name == "Shape":
         attrs["start"], attrs["end"], _ = slice(attrs["start"], attrs.get("end")).indices(rank)
+    elif name == "Einsum":
+        attrs["equation"] = equations.explicit(attrs["equation"], [value.rank for value in inputs])
     elif name == "Slice":
         inputs = _slice_inputs(inputs)
     elif "strides" in types:

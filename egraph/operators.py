@@ -127,6 +127,11 @@ OPERATORS = {
         # Folding these would turn a quantised model into a float one.
         *_rows(Kind.ELEMENTWISE, "QuantizeLinear", 3, folds=False, stage=Stage.CONVERT),
         *_rows(Kind.ELEMENTWISE, "DequantizeLinear", 3, folds=False, stage=Stage.CONVERT, form=Form.DEQUANTISE),
+        # AMCT's operators: see `amct`.
+        *_rows(Kind.ELEMENTWISE, "AscendQuant", 3, folds=False, stage=Stage.CONVERT),
+        *_rows(Kind.ELEMENTWISE, "AscendAntiQuant", 3, folds=False, stage=Stage.CONVERT, form=Form.DEQUANTISE),
+        *_rows(Kind.ELEMENTWISE, "AscendDequant", 1, folds=False, stage=Stage.SCALE),
+        *_rows(Kind.ELEMENTWISE, "AscendRequant", 1, folds=False, stage=Stage.SCALE | Stage.CONVERT),
         *_rows(Kind.REDUCTION, "ReduceSum ReduceMean ReduceMax ReduceMin ReduceProd", 1),
         *_rows(Kind.REDUCTION, "ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ArgMax ArgMin", 2),
         *_rows(Kind.REDUCTION, "ReduceLogSumExp", 5),

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-import onnx
 from onnx_ir import DataType
 
+from eqfuse.egraph import amct
 from eqfuse.egraph.building import build, constant
 from eqfuse.egraph.contents import integers_of
 from eqfuse.egraph.normal_form import NEWEST, attribute_types, axis_of, defaults, integers, schema, takes_axes
@@ -111,6 +111,8 @@ def write(node: Node, opset: int) -> tuple[dict[str, Any], list[Value]] | None:
     attrs = {k: v for k, v in attrs.items() if k not in implied or repr(v) != repr(implied[k])}
     if not attrs.keys() <= known.keys() or not found.min_input <= len(inputs) <= found.max_input:
         return None
+    if amct.is_integer_layer(name, inputs):
+        return attrs, inputs
     accepted = _input_types(name, opset)
     if any(v.dtype not in accepted[min(i, len(accepted) - 1)] for i, v in enumerate(inputs) if v is not ABSENT):
         return None
@@ -120,5 +122,5 @@ def write(node: Node, opset: int) -> tuple[dict[str, Any], list[Value]] | None:
 @cache
 def _input_types(name: str, opset: int) -> list[frozenset[DataType]]:
     spellings = {f"tensor({dtype.name.lower()})": dtype for dtype in DataType}
-    inputs = onnx.defs.get_schema(name, opset).inputs
+    inputs = found.inputs if (found := schema(name, opset)) else []
     return [frozenset(spellings[text] for text in formal.types if text in spellings) for formal in inputs]

@@ -14,6 +14,7 @@ from eqfuse.verification.draws import has_draws, seeded, seeded_alike
 from eqfuse.verification.feeds import Case, Inventor, always_blank, find_cases
 from eqfuse.verification.given import Inputs, given_feed
 from eqfuse.verification.interface import interface_difference
+from eqfuse.verification.lowering import lowered
 from eqfuse.verification.noise import Finding, NoiseGauge
 from eqfuse.verification.runtime import LoadError, RunError, Runtime
 from eqfuse.verification.verdict import Verdict
@@ -38,6 +39,11 @@ def compare(
     given = given_feed(original, inputs, input_shapes or {})
     if difference := interface_difference(original, candidate):
         return Verdict("mismatch", difference, max_error=math.inf)
+
+    try:
+        original, candidate = lowered(original), lowered(candidate)
+    except LoadError as error:
+        return Verdict("unverified", f"AMCT's operators cannot be lowered to standard ones: {error}.")
 
     random = has_draws(original)
     with Runtime(replay_draws=random) as runtime:
