@@ -1,8 +1,8 @@
 """Build the corpus of real models:  python benchmarks/corpus.py [--list] [--force] [NAME...]
 
-It goes into $EQFUSE_CORPUS, or else corpus/. The light_* models come from the onnx wheel; the others need the
-`corpus` extra, and most are downloaded from Hugging Face. Each model is built in its own process, run once in
-onnxruntime, saved as NAME.onnx, and described in inputs.json:
+It goes into $EQFUSE_CORPUS, or else corpus/. The light_* models come from the onnx wheel, and yolov8n and
+resnet50_amct from seeded_models.py; the others need the `corpus` extra, and most are downloaded from Hugging Face.
+Each model is built in its own process, run once in onnxruntime, saved as NAME.onnx, and described in inputs.json:
 
     {NAME: {INPUT: {"shape", "dtype", "low", "high"}}}
 
@@ -83,6 +83,13 @@ def from_onnx_wheel(name: str, path: Path) -> Inputs:
     weights = {tensor.name for tensor in graph.initializer}
     shapes = {value.name: value.type.tensor_type.shape for value in graph.input if value.name not in weights}
     return {name: floats(*(dim.dim_value for dim in shape.dim)) for name, shape in shapes.items()}
+
+
+def seeded(name: str, inputs: Inputs, path: Path) -> Inputs:
+    import seeded_models
+
+    path.write_bytes(getattr(seeded_models, name)().SerializeToString())
+    return inputs
 
 
 def from_hub(repository: str, file: str, inputs: Inputs, path: Path) -> Inputs:
@@ -244,12 +251,17 @@ BUILDERS: dict[str, Callable[[Path], Inputs]] = {
     **{name: partial(from_torch, name) for name in TRACED},
     "llama_dynamo": partial(from_torch, "llama", dynamo=True),
     "resnet50_qdq": resnet50_qdq,
+    "resnet50_amct": partial(seeded, "resnet50_amct", IMAGE),
+    "yolov8n": partial(seeded, "yolov8n", {"images": floats(1, 3, 640, 640)}),
 }
 
 
 def build(name: str) -> None:
     """Build one model in this process. It enters the corpus only once it has run."""
     import onnxruntime as ort
+
+    from eqfuse.files import load_model, to_proto
+    from eqfuse.verification.lowering import lowered
 
     options = ort.SessionOptions()
     options.intra_op_num_threads = 1
@@ -258,7 +270,8 @@ def build(name: str) -> None:
     with tempfile.TemporaryDirectory(dir=CORPUS) as folder:
         draft = Path(folder, f"{name}.onnx")
         inputs = BUILDERS[name](draft)
-        ort.InferenceSession(draft, options, providers=["CPUExecutionProvider"]).run(None, make_feeds(inputs))
+        runnable = to_proto(lowered(load_model(draft))).SerializeToString() if name.endswith("_amct") else draft
+        ort.InferenceSession(runnable, options, providers=["CPUExecutionProvider"]).run(None, make_feeds(inputs))
         draft.replace(CORPUS / draft.name)
     (CORPUS / "inputs.json").write_text(json.dumps({**built_models(), name: inputs}) + "\n")
 
