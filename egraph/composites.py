@@ -11,6 +11,7 @@ import numpy as np
 from onnx_ir import DataType
 
 from eqfuse.egraph.building import constant
+from eqfuse.egraph.composite_attention import attention, rotary_embedding
 from eqfuse.egraph.normal_form import integers
 from eqfuse.egraph.ops import (
     Add,
@@ -143,4 +144,6 @@ _DEFINITIONS: dict[str, Callable[[Node], Value | None]] = {
     "RMSNormalization": _layer_normalization,
     "InstanceNormalization": _instance_normalization,
     "GroupNormalization": _group_normalization,
+    "Attention": attention,
+    "RotaryEmbedding": rotary_embedding,
 }
