@@ -7,16 +7,19 @@ from eqfuse.egraph import amct, opsets
 from eqfuse.egraph.building import draft_nodes, node_of
 from eqfuse.egraph.composites import expand
 from eqfuse.egraph.dims import Dim, Shape
+from eqfuse.egraph.input_graph import InputGraph
 from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_SHAPES
 from eqfuse.egraph.terms import ABSENT, Derivation, Node, Type, Value
 
 
 class EGraph:
-    def __init__(self, opset: int, folding: Collection[str] = ()) -> None:
-        """`folding` names the folding rules that are on."""
+    def __init__(self, opset: int, folding: Collection[str] = (), *, sharing: bool = True) -> None:
+        """`folding` names the folding rules that are on. Without `sharing`, equal nodes stay apart."""
+        self.sharing = sharing
         self.opset = opset
         self.folding = frozenset(folding)
         self.folded: Counter[str] = Counter()  # how many of the model's nodes each folding rule removed
+        self.written = InputGraph()
         self.values: list[Value] = [ABSENT]  # by id
         self.nodes: dict[int, Node] = {}  # by id; a node that congruence made a duplicate is gone
         self.origins: dict[Dim, tuple[Value, int]] = {}  # the first tensor and axis to have each dynamic size
@@ -40,6 +43,10 @@ class EGraph:
             leaders[i] = i = leaders[leaders[i]]
         return self.values[i]
 
+    def survivor(self, node: Node) -> Node:
+        """The node itself, or the one that congruence has made it a duplicate of."""
+        return node if node.id in self.nodes else self._by_form.get(_form(node, map(self.find, node.inputs)), node)
+
     def is_given(self, value: Value) -> bool:
         """Whether a class is there without being computed: an input or a stored constant."""
         return value in self._given
@@ -49,6 +56,19 @@ class EGraph:
         value = self.find(value)
         found = self._readers.get(value, ())
         return [node for node in found if node.id in self.nodes and self.find(node.output) is not value]
+
+    def adopt_readers(self, nodes: Iterable[Node]) -> None:
+        """Count these nodes among `readers`, as they now stand in for some of the model's own."""
+        for node in nodes:
+            for value in dict.fromkeys(node.operands):
+                self._readers.setdefault(value, []).append(node)
+
+    def remove(self, nodes: Iterable[Node]) -> None:
+        """Take nodes out of their classes."""
+        for node in nodes:
+            del self.nodes[node.id]
+        self._stale = True
+        self.repair()
 
     def with_content(self, type: Type, content: Shape) -> Value | None:
         """The class that is known to hold these dynamic sizes."""
@@ -70,7 +90,7 @@ class EGraph:
             return folded
         inputs = tuple(map(self.find, inputs))
         form = _form(draft, inputs)
-        if (known := self._by_form.get(form)) is not None:
+        if self.sharing and (known := self._by_form.get(form)) is not None:
             if draft.source is not None:
                 known.sources += draft.sources
             return [self.find(value) for value in known.outputs]
@@ -87,8 +107,8 @@ class EGraph:
             value.nodes.append(node)
         return list(node.outputs)
 
-    def add_terms(self, results: Sequence[Value], derivation: Derivation) -> list[Value] | None:
-        """Take in what a rule built, or nothing if the model's opset could not write it."""
+    def add_terms(self, results: Sequence[Value], derivation: Derivation, built: list[Node]) -> list[Value] | None:
+        """Take in what a rule built, or nothing if the model's opset could not write it. `built` gets its e-nodes."""
         drafts = draft_nodes(results)
         if not all(self._is_writable(draft) for draft in drafts if not self._folds_to_constants(draft)):
             return None
@@ -103,7 +123,9 @@ class EGraph:
         for draft in drafts:
             if not self._folds_to_constants(draft):
                 draft.derivation, draft.sources = derivation, sources
-                outputs = self.add_node(draft, [class_of(value) for value in draft.inputs])
+                inputs = [class_of(value) for value in draft.inputs]
+                outputs = self.add_node(draft, inputs)
+                built += filter(None, [self._by_form.get(_form(draft, inputs))])
                 classes.update(zip(draft.outputs, outputs, strict=True))
         return [class_of(value) for value in results]
 

@@ -13,6 +13,7 @@ from eqfuse.egraph import constants, dims, foreign, opsets
 from eqfuse.egraph.building import node_of
 from eqfuse.egraph.dims import Dim
 from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.input_graph import InputGraph
 from eqfuse.egraph.normal_form import schema
 from eqfuse.egraph.operators import OPERATORS, Kind
 from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_IF
@@ -63,11 +64,12 @@ class _Settings:
     opsets: Mapping[str, int]
     ir_version: int
     folding: Collection[str]
+    sharing: bool
 
 
-def lift(model: ir.Model, sizes: Mapping[str, int], folding: Collection[str] = ()) -> Program:
+def lift(model: ir.Model, sizes: Mapping[str, int], folding: Collection[str] = (), *, sharing: bool = True) -> Program:
     """Lift a model whose nodes are sorted. `sizes` has the priced size of each of its `dynamic_dims`."""
-    lifter = _Lifter(model.graph, _Settings(model.opset_imports, model.ir_version, folding), None)
+    lifter = _Lifter(model.graph, _Settings(model.opset_imports, model.ir_version, folding, sharing), None)
     return lifter.lift(_input_type(value, sizes) for value in model.graph.inputs)
 
 
@@ -104,8 +106,9 @@ class _Lifter:
         self._settings = settings
         self._outer = outer
         self._opset = settings.opsets.get("", 1)
-        self._graph = EGraph(self._opset, settings.folding)
+        self._graph = EGraph(self._opset, settings.folding, sharing=settings.sharing)
         self._program = Program(source, self._graph, nested=outer is not None)
+        self._graph.written = InputGraph(self._program.operators)
         self._classes: dict[ir.Value, Value] = {}
 
     def lift(self, input_types: Iterable[Type]) -> Program:

@@ -32,6 +32,21 @@ class Budget:
         return Budget(nodes=size + min(10_000 + 10 * size, 100_000), deadline=deadline)
 
 
+@dataclass(frozen=True, slots=True)
+class Application:
+    """A rule has shown that the nodes `built` compute `roots`, as the nodes `matched` do."""
+
+    rule: str
+    matched: tuple[Node, ...]
+    built: tuple[Node, ...]  # each after those that it reads
+    roots: tuple[Value, ...]
+
+    def settled(self, graph: EGraph) -> "Application":
+        """The same, in the nodes and classes that later unions have left."""
+        matched, built = (tuple(map(graph.survivor, nodes)) for nodes in (self.matched, self.built))
+        return Application(self.rule, matched, built, tuple(map(graph.find, self.roots)))
+
+
 @dataclass
 class Saturation:
     """What a run did, and why it stopped."""
@@ -41,6 +56,7 @@ class Saturation:
     banned: Collection[str] = ()
     matched: Counter[str] = field(default_factory=Counter)  # how often each rule gave an equal value
     applied: list[tuple[Derivation, Value]] = field(default_factory=list)  # each one that taught something
+    log: list[Application] = field(default_factory=list)  # each one that built nodes, new or not
 
     @property
     def limits_hit(self) -> list[str]:
@@ -112,9 +128,12 @@ def _equate(graph: EGraph, equal: Mapping[Value, Value], derivation: Derivation,
     if any(old.type != new.type for old, new in equal.items()):
         return
     size = len(graph.nodes)
-    classes = graph.add_terms(list(equal.values()), derivation)
+    built: list[Node] = []
+    classes = graph.add_terms(list(equal.values()), derivation, built)
     if classes is None:
         return
+    if built:
+        run.log.append(Application(derivation.rule, derivation.matched, tuple(built), tuple(equal)))
     run.matched[derivation.rule] += 1
     merged = [graph.union(old, new) for old, new in zip(equal, classes, strict=True)]
     if any(merged) or len(graph.nodes) > size:

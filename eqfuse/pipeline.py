@@ -12,6 +12,7 @@ from eqfuse.blame import rules_responsible
 from eqfuse.egraph.constants import Array
 from eqfuse.egraph.errors import InputError, VerificationError
 from eqfuse.egraph.kernels import Target
+from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.files import check_writable, load_model, write_text
 from eqfuse.report import build_report, egraph_dump
 from eqfuse.result import Result
@@ -27,7 +28,7 @@ def optimize(
     *,
     output: FilePath | None = None,
     target: FilePath | Target = defaults.TARGET,
-    strategy: str = "optimal",
+    strategy: str | Strategy = "optimal",
     emit: str = "functions",
     inputs: Feed | None = None,
     verify: bool = True,

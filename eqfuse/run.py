@@ -44,7 +44,7 @@ def run_search(model: ModelSource, settings: Settings) -> Run:
     if math.isfinite(settings.time_limit):
         clock.deadline = time.monotonic() + settings.time_limit
     with clock.phase("lift"):
-        program = lift(working, sizes, settings.rules.enabled)
+        program = lift(working, sizes, settings.rules.enabled, sharing=settings.strategy != "none")
         if settings.input_shapes:
             shapes.state_output_sizes(program)
     return Run(settings, original, working, sizes, search_all(program, settings, clock), clock)

@@ -3,12 +3,11 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from eqfuse.egraph.ancestry import Ancestry
-from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.kernels import Kernel, Plan, Step, Target
 from eqfuse.egraph.lifting import Program, bodies_of
 from eqfuse.egraph.rules import Rule
@@ -17,9 +16,10 @@ from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.extract.covering import covering_problem
 from eqfuse.extract.exact import exact
 from eqfuse.extract.greedy import greedy
-from eqfuse.extract.merging import OperatorGraph, merge_greedily
-from eqfuse.extract.problem import Problem
+from eqfuse.extract.problem import Problem, Solution, schedule
+from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.rewrites import fusion
+from eqfuse.seeds import Planner, cannot_run
 from eqfuse.settings import Settings
 
 
@@ -79,50 +79,58 @@ def search_all(main: Program, settings: Settings, clock: Clock) -> list[Outcome]
 def search(program: Program, settings: Settings, clock: Clock) -> Outcome:
     graph, target, rules = program.graph, settings.target, settings.rules
     with clock.phase("rewrite"):
-        saturation = saturate(graph, rules.on(Rule), Budget.for_graph(graph, clock.share(0.3)))
+        rewrites = rules.on(Rule)
+        saturation = saturate(graph, rewrites, Budget.for_graph(graph, clock.share(0.3))) if rewrites else Saturation()
         program.settle_outputs()
     with clock.phase("fuse"):
         unfused = Plan(tuple(_alone(node, target) for node in program.operators))
         candidates = fusion.Candidates(Ancestry(graph, program.outputs), target, rules)
-        seeds = [
-            merge_greedily(operators, target, candidates.legal, clock.share(0.3))
-            for operators in _operator_graphs(candidates, clock)
-        ]
-        for step in (step for seed in seeds for step in seed if step.rules):
+        planner = Planner(candidates, saturation, rules)
+    if settings.baseline is not None:
+        problem, solution = _follow(settings.baseline, planner, candidates, clock)
+    else:
+        problem, solution = _extract(settings, planner, candidates, clock)
+    steps = candidates.steps
+    plan = Plan(tuple(steps[i] for i in solution.chosen))
+    late = ["time"] * planner.gate.timed_out
+    limits = list(dict.fromkeys([*saturation.limits_hit, *candidates.limits_hit, *late, *solution.limits_hit]))
+    proven = solution.optimal and not limits
+    bound = plan.cost if solution.optimal else min(solution.lower_bound, plan.cost)
+    return Outcome(program, plan, unfused, bound, proven, limits, saturation, candidates, problem)
+
+
+def _follow(
+    strategy: Strategy, planner: Planner, candidates: fusion.Candidates, clock: Clock
+) -> tuple[Problem, Solution]:
+    """A baseline's plan, as the only solution of a problem. It proves nothing about other plans, so its bound is 0."""
+    with clock.phase("fuse"):
+        planner.gate.deadline = clock.deadline
+        plan = planner.follow(strategy)
+        candidates.keep_only(plan.steps)
+        problem = covering_problem(candidates.ancestry, plan.steps)
+    return problem, Solution(schedule(problem, range(len(plan.steps))), plan.cost, 0.0, optimal=False)
+
+
+def _extract(
+    settings: Settings, planner: Planner, candidates: fusion.Candidates, clock: Clock
+) -> tuple[Problem, Solution]:
+    with clock.phase("fuse"):
+        planner.gate.deadline = clock.share(0.6)
+        seeds = list(planner.seeds(settings.baselines, clock.share(0.2)))
+        for step in {step.kernel: step for seed in seeds for step in seed.steps}.values():
             candidates.add(step)
         candidates.grow(clock.share(0.5))
     with clock.phase("extract"):
         steps = candidates.steps
         problem = covering_problem(candidates.ancestry, steps, recompute=candidates.recompute)
         index = {candidates.key(step.kernel): i for i, step in enumerate(steps)}
-        starts = [[index[candidates.key(step.kernel)] for step in seed] for seed in seeds]
-        solution = (greedy if settings.strategy == "greedy" else exact)(problem, starts, clock.deadline)
-    plan = Plan(tuple(steps[i] for i in solution.chosen))
-    limits = list(dict.fromkeys([*saturation.limits_hit, *candidates.limits_hit, *solution.limits_hit]))
-    proven = solution.optimal and not limits
-    bound = plan.cost if solution.optimal else min(solution.lower_bound, plan.cost)
-    return Outcome(program, plan, unfused, bound, proven, limits, saturation, candidates, problem)
+        starts = [[index[candidates.key(kernel)] for kernel in seed.kernels] for seed in seeds]
+        return problem, (greedy if settings.strategy == "greedy" else exact)(problem, starts, clock.deadline)
 
 
 def _alone(node: Node, target: Target) -> Step:
     kernel = Kernel.of([node], dict.fromkeys(node.outputs))
     price = target.price(kernel)
     if isinstance(price, Refusal):
-        raise InputError(f"The target {target.name} cannot run {node.name} ({price.reason}); choose another target.")
+        raise cannot_run(target.name, node, price)
     return Step(kernel, price)
-
-
-def _operator_graphs(candidates: fusion.Candidates, clock: Clock) -> list[OperatorGraph]:
-    """The graphs to merge greedily: the cheapest unfused program after rewriting, and the model's own."""
-    ancestry, everything = candidates.ancestry, candidates.singles
-    programs: list[Sequence[Step]] = []
-    for singles in (everything, [step for step in everything if _is_written(step.kernel.nodes[0])]):
-        problem = covering_problem(ancestry, singles)
-        chosen = [singles[i] for i in greedy(problem, (), clock.share(0.2)).chosen]
-        if chosen not in programs:
-            programs.append(chosen)
-    return [OperatorGraph(program, ancestry.outputs) for program in programs]
-
-
-def _is_written(node: Node) -> bool:
-    return node.derivation is None

@@ -10,10 +10,12 @@ import onnx_ir as ir
 
 from eqfuse import defaults
 from eqfuse.backends.targets import resolve_target
+from eqfuse.baselines import built_in, resolve_strategy, rules_for
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Target
 from eqfuse.egraph.pricing import Pricer
 from eqfuse.egraph.rules import RuleSet
+from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.rewrites import library
 from eqfuse.shapes import InputShapes, parse_input_shapes
 
@@ -38,6 +40,8 @@ class SearchOptions(TypedDict, total=False):
 class Settings:
     target: Target
     strategy: str
+    baseline: Strategy | None  # the strategy itself, unless it is a search of the whole e-graph
+    baselines: tuple[Strategy, ...]  # whose plans such a search starts from
     rules: RuleSet
     input_shapes: Mapping[str, Sequence[int]]
     dims: Mapping[str, int]
@@ -45,19 +49,22 @@ class Settings:
     opset: int | None
 
 
-def resolve(target: FilePath | Target, strategy: str, **options: Unpack[SearchOptions]) -> Settings:
+def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpack[SearchOptions]) -> Settings:
     if unknown := sorted(options.keys() - SearchOptions.__annotations__.keys()):
         raise TypeError(f"unexpected keyword argument {unknown[0]!r}")
-    strategy = choice("strategy", strategy, defaults.STRATEGIES)
     time_limit = options.get("time_limit", defaults.TIME_LIMIT)
     if not time_limit >= 0:
         raise InputError(f"The time limit cannot be {time_limit}; give a number of seconds, or inf.")
     enable, disable = listed(options.get("enable", ())), listed(options.get("disable", ()))
     rules = library.select(enable, disable, rewrites=options.get("rewrites", True))
+    baselines = built_in(rules)
+    chosen = resolve_strategy(strategy, baselines)
     return Settings(
         target=Pricer(resolve_target(target, precision=options.get("precision", "fp16"))),
-        strategy=strategy,
-        rules=RuleSet(rules.known) if strategy == "none" else rules,
+        strategy=chosen if isinstance(chosen, str) else chosen.name,
+        baseline=None if isinstance(chosen, str) else chosen,
+        baselines=baselines,
+        rules=rules if isinstance(chosen, str) else rules_for(chosen, rules),
         input_shapes=parse_input_shapes(options.get("input_shape")),
         dims=options.get("dim") or {},
         time_limit=time_limit,

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
 
 from eqfuse.egraph.ancestry import Ancestry
-from eqfuse.egraph.binding import matches_at
+from eqfuse.egraph.binding import matches_among
 from eqfuse.egraph.kernels import Kernel, Step, Target
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.rules import KernelRule, Match, RuleSet, Switch
@@ -79,6 +79,11 @@ class Candidates:
         if rival is not step and (step.price.cost, step.kernel.weight) < (rival.price.cost, rival.kernel.weight):
             self._best[key] = step
 
+    def keep_only(self, steps: Collection[Step]) -> None:
+        self._best.clear()
+        for step in steps:
+            self.add(step)
+
     def key(self, kernel: Kernel) -> Hashable:
         """Equal for kernels that can replace each other in any plan."""
         return frozenset(kernel.inputs), frozenset(kernel.stores), self.recompute or frozenset(kernel.nodes)
@@ -137,8 +142,8 @@ class Candidates:
 def _matches(rules: Collection[KernelRule], ancestry: Ancestry) -> dict[frozenset[Node], tuple[Match, list[str]]]:
     """Each set of several nodes that these rules would fuse: one match of it, and the names of the rules."""
     found: dict[frozenset[Node], tuple[Match, list[str]]] = {}
-    for rule, node in itertools.product(rules, ancestry.nodes):
-        for match in matches_at(rule.pattern, node, lambda value: ancestry.makers.get(value, ())):
+    for rule in rules:
+        for match in matches_among(rule.pattern, ancestry.nodes, ancestry.makers_of, ancestry.graph.written):
             if len(match.nodes) > 1 and rule.call(match.scope(ancestry.graph)):
                 _, names = found.setdefault(frozenset(match.nodes), (match, []))
                 names += [rule.name] * (rule.name not in names)

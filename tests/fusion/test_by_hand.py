@@ -6,7 +6,8 @@ from toy_chip import toy
 
 import eqfuse
 from eqfuse.backends.ascend.chip import Core
-from eqfuse.extract.merging import OperatorGraph, merge_greedily
+from eqfuse.extract.merging import merge_greedily
+from eqfuse.extract.operator_graph import OperatorGraph
 
 TILE = 32 * 32 / 500  # the time to move a 32 x 32 tensor
 ROW = 32 / 500
@@ -43,9 +44,9 @@ def test_greedy_merging_loses_to_the_optimum():
     target = toy()
     outcome = fusion_search(parse(text, w=(32, 32)), target)
     graph = OperatorGraph(outcome.candidates.singles, outcome.program.outputs)
-    greedy = merge_greedily(graph, target, outcome.candidates.legal)
-    assert sorted(step.kernel.ops for step in greedy) == [["Concat", "MatMul"], ["Neg"], ["Relu"]]
-    assert sum(step.price.cost for step in greedy) == pytest.approx(3 + 9 * TILE)
+    greedy = [graph.kernel(group) for group in merge_greedily(graph, target)]
+    assert sorted(kernel.ops for kernel in greedy) == [["Concat", "MatMul"], ["Neg"], ["Relu"]]
+    assert sum(target.price(kernel).cost for kernel in greedy) == pytest.approx(3 + 9 * TILE)
     assert [sorted(kernel.ops) for kernel in outcome.plan.kernels] == [["Concat", "Neg", "Relu"], ["MatMul"]]
     assert outcome.plan.cost == pytest.approx(2 + 9 * TILE)
 

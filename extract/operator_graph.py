@@ -1,0 +1,94 @@
+"""A fixed program, as a strategy sees it."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from eqfuse.egraph.kernels import Kernel, Step
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.terms import Node, Value
+
+
+class OperatorGraph:
+    """A program of one node a kernel, with its views contracted: a view is its input's buffer.
+
+    Public are `operators`, `may_recompute`, `producers`, `consumers`, `is_output` and `kernel`.
+    """
+
+    def __init__(self, singles: Sequence[Step], outputs: Collection[Value], *, may_recompute: bool = True) -> None:
+        self.may_recompute = may_recompute
+        """Whether groups may overlap."""
+        self.steps = {step.kernel.nodes[0]: step for step in singles}
+        self.views = {node for node in self.steps if node.kind is Kind.VIEW}
+        self.operators = tuple(node for node in self.steps if node not in self.views)
+        """The nodes other than views, each after those that it reads."""
+        self.position = {node: i for i, node in enumerate(self.steps)}
+        self.maker = {value: node for node, step in self.steps.items() for value in step.kernel.stores}
+        self.outputs = outputs
+        self.buffer: dict[Value, Value] = {}
+        self.readers: dict[Value, list[Node]] = {}
+        for node in self.steps:
+            if node in self.views:
+                self.buffer[node.output] = self.buffer_of(node.inputs[0])
+            else:
+                for value in dict.fromkeys(self.reads(node)):
+                    self.readers.setdefault(value, []).append(node)
+        self.pinned = {self.buffer_of(value) for value in outputs}  # stored whatever is fused
+        self.pinned.update(self.buffer_of(value) for view in self.views for value in view.operands[1:])
+
+    def producers(self, node: Node) -> list[Node]:
+        """The operators whose results `node` reads."""
+        return list(dict.fromkeys(self.maker[value] for value in self.reads(node) if value in self.maker))
+
+    def consumers(self, node: Node) -> list[Node]:
+        """The operators that read the results of `node`."""
+        return list(dict.fromkeys(reader for value in self.writes(node) for reader in self.readers.get(value, ())))
+
+    def is_output(self, node: Node) -> bool:
+        """Whether a result of `node` must reach global memory, whatever it is fused with."""
+        return not self.pinned.isdisjoint(self.writes(node))
+
+    def kernel(self, nodes: Collection[Node], stores: Iterable[Value] | None = None) -> Kernel:
+        """The kernel of these operators and the views between them. By default it stores all that is read elsewhere."""
+        inside = {node for node in nodes if node not in self.views}
+        members = set(inside)
+        for node in inside:
+            for value in node.inputs:
+                if value in self.buffer and self.maker.get(self.buffer[value]) in inside:
+                    while value in self.buffer:
+                        members.add(self.maker[value])
+                        value = self.maker[value].inputs[0]
+        ordered = sorted(members, key=self.position.__getitem__)
+        if stores is None:
+            results = (value for node in ordered if node in inside for value in self.writes(node))
+            stores = (v for v in results if v in self.pinned or not inside.issuperset(self.readers.get(v, ())))
+        return Kernel.of(ordered, stores)
+
+    def buffer_of(self, value: Value) -> Value:
+        return self.buffer.get(value, value)
+
+    def reads(self, node: Node) -> list[Value]:
+        return [self.buffer.get(value, value) for value in node.operands]
+
+    def writes(self, node: Node) -> tuple[Value, ...]:
+        return self.steps[node].kernel.stores
+
+    def waits_for(self, node: Node) -> set[Node]:
+        """The operators that must run before `node`: those of its buffers, and of its views' shapes."""
+        found, pending = set(), list(node.operands)
+        while pending:
+            maker = self.maker.get(pending.pop())
+            if maker in self.views:
+                pending += maker.operands
+            elif maker is not None:
+                found.add(maker)
+        return found
+
+    def with_views(self, steps: Sequence[Step]) -> list[Step]:
+        """`steps` and the views that they and the outputs read."""
+        views: dict[Node, Step] = {}
+        pending = [*sorted(self.outputs, key=lambda v: v.id), *(v for step in steps for v in step.kernel.inputs)]
+        while pending:
+            maker = self.maker.get(pending.pop())
+            if maker in self.views and maker not in views:
+                views[maker] = self.steps[maker]
+                pending += maker.operands
+        return [*steps, *views.values()]

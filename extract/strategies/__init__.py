@@ -1,0 +1,1 @@
+"""The baselines: our implementations of other compilers' published fusion algorithms."""
