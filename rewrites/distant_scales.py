@@ -100,7 +100,7 @@ def _linear_in(node: Node) -> list[range]:
         return [range(1)]
     if node.name == "Cast" and node.inputs[0].dtype == node.output.dtype:
         return [range(1)]
-    if node.name == "MatMul" or (node.name == "Mul" and not node.inputs[0].shape == node.inputs[1].shape):
+    if node.name == "MatMul" or (node.name == "Mul" and node.inputs[0].shape != node.inputs[1].shape):
         return [range(1), range(1, 2)]  # a Mul of equal shapes is a gate, whose operands are needed as they are
     return [range(len(node.inputs))] if node.name in ("Add", "Sub", "Concat") else []
 

@@ -126,18 +126,12 @@ class Layer:
 
         Folding the same steps in another order rounds the weights differently, so the e-graph would keep every order.
         """
-        if self.x.id < 0:
-            return False
-        nodes = graph.find(value).nodes
-        if self.node.name == "MatMul":
-            biased = [node for node in nodes if node.name == "Add" and any(v.const for v in node.inputs)]
-            nodes = [*nodes, *(inner for node in biased for v in node.inputs for inner in graph.find(v).nodes)]
-        return any(
+        return self.x.id >= 0 and any(
             node.name == self.node.name
             and graph.find(node.inputs[0]) is graph.find(self.x)
             and node.inputs[1].type == self.w.type
             and all(operand.const for operand in node.operands[1:])
-            for node in nodes
+            for node in products_of(graph, value)
         )
 
     def _meets_zeros(self) -> bool:
@@ -179,6 +173,14 @@ def joined(layers: Sequence[Layer]) -> Layer:
         return replace(first, w=w)
     biases = (layer.bias or building.constant(np.zeros(layer.channels), w.dtype) for layer in layers)
     return replace(first, w=w, bias=Concat(*biases, axis=0))
+
+
+def products_of(graph: EGraph, value: Value) -> list[Node]:
+    """The products that compute `value`, alone or as a MatMul with a bias."""
+    nodes = graph.find(value).nodes
+    biased = [node for node in nodes if node.name == "Add" and any(operand.const for operand in node.inputs)]
+    inner = [maker for node in biased for v in node.inputs if not v.const for maker in graph.find(v).nodes]
+    return [node for node in nodes if node.kind is Kind.CUBE] + [node for node in inner if node.name == "MatMul"]
 
 
 def lineage(*nodes: Node) -> set[Node]:

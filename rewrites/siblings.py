@@ -6,18 +6,19 @@
 Only one wide layer is offered for a set of siblings, and no rule takes it apart or concatenates its parts again.
 """
 
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from eqfuse.egraph import sizes
 from eqfuse.egraph.building import build, rebuild
 from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.ops import Mul, Reshape, Sigmoid, Split, Transpose
 from eqfuse.egraph.patterns import ANY, any_of, rest, variables
 from eqfuse.egraph.rules import Match, Perm, rule
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.affine import is_step
-from eqfuse.rewrites.layers import Layer, joined, lineage, linear
+from eqfuse.rewrites.layers import Layer, joined, lineage, linear, products_of
 from eqfuse.rewrites.weights import known
 
 x, y, p, activation, split, part, heads = variables("x y p activation split part heads")
@@ -31,14 +32,13 @@ _layer = linear(x).bound(y)
 class _Sibling:
     layer: Layer
     result: Value
-    origins: frozenset[int]  # the model's products that it stands for
-    reach: int  # how many of the model's nodes it stands for
+    position: int  # in the model
     activation: Node | None  # the only reader of its result
 
 
 @rule(_layer | _unary(_layer, rest()).named(activation) | Mul(_layer, Sigmoid(y)).named(activation), group_by=x)
 def merge_siblings(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
-    """MatMuls, Gemms or Convs of one input are one wide operator, with their activation if they share it, and a Split."""
+    """MatMuls, Gemms or Convs of one input are one wide operator, with any activation they share, and a Split."""
     alike: dict[Hashable, list[_Sibling]] = {}
     for sibling in _siblings(graph, matches):
         layer = sibling.layer
@@ -52,27 +52,40 @@ def merge_siblings(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value
 
 def _siblings(graph: EGraph, matches: Sequence[Match]) -> list[_Sibling]:
     """Of all the forms that rules have given each layer, the one that has absorbed the most; in the model's order."""
-    taken: set[int] = set()
-    chosen: dict[Value, _Sibling] = {}
-    for sibling in sorted(_forms(graph, matches), key=lambda sibling: -sibling.reach):
-        if taken.isdisjoint(sibling.origins) and sibling.result not in chosen:
-            taken |= sibling.origins
-            chosen[sibling.result] = sibling
-    return sorted(chosen.values(), key=lambda sibling: min(sibling.origins))
-
-
-def _forms(graph: EGraph, matches: Sequence[Match]) -> Iterator[_Sibling]:
     activations = {match["y"]: match["activation"] for match in matches if _is_activation(graph, match)}
-    for match in matches:
+    taken: set[Node] = set()
+    chosen: dict[Value, _Sibling] = {}
+    for match in sorted(matches, key=_reach, reverse=True):
         layer = None if match["activation"] else Layer.of(match["product"], match["bias"])
         layer = layer and layer.as_matmul()
-        if layer is not None and layer.groups == 1:
-            family = lineage(match["product"])
-            origins = frozenset(n.id for n in family if n.derivation is None and n.inputs[1].const)
-            reach = len({name for node in match.nodes for name in node.sources}) + len(match.nodes)
-            yield _Sibling(
-                layer, match.root, origins or frozenset([match["product"].id]), reach, activations.get(match.root)
-            )
+        if layer is None or layer.groups > 1 or match.root in chosen:
+            continue
+        weighted = {node for node in lineage(match["product"]) if node.derivation is None and node.inputs[1].const}
+        origins = weighted or {match["product"]}
+        if taken.isdisjoint(origins):
+            taken |= origins
+            position = min(node.id for node in origins)
+            chosen[match.root] = _Sibling(layer, match.root, position, activations.get(match.root))
+    siblings = (sibling for sibling in chosen.values() if not _has_absorbed_its_input(graph, sibling))
+    return sorted(siblings, key=lambda sibling: sibling.position)
+
+
+def _reach(match: Match) -> int:
+    """How much of the model a match stands for."""
+    return len({name for node in match.nodes for name in node.sources}) + len(match.nodes)
+
+
+def _has_absorbed_its_input(graph: EGraph, sibling: _Sibling) -> bool:
+    """Whether the layer also has a form that starts further back, so that it joins its siblings there."""
+    x = graph.find(sibling.layer.x)
+    return any(
+        node.derivation.rule in ("fold_input_affine", "fold_norm_affine")
+        and any(
+            graph.find(replaced.inputs[0]) is x for replaced in node.derivation.matched if replaced.kind is Kind.CUBE
+        )
+        for node in products_of(graph, sibling.result)
+        if node.derivation
+    )
 
 
 def _is_activation(graph: EGraph, match: Match) -> bool:

@@ -92,10 +92,10 @@ def as_bias(bias: Value, w: Value) -> Value | None:
     const = known(bias)
     if (const.at_hand or const.dtype == DataType.FLOAT16) and not np.isfinite(const.array()).all():
         return None
-    if const.stored:
-        return bias
     if not known(w).stored and (generated := filled(bias)):
         return generated
+    if const.stored:
+        return bias
     if const.at_hand:
         return constant(const.array(), const.dtype)
     return Value.of(replace(const, stored=True, key=f"stored {const.key}"))

@@ -1,7 +1,6 @@
 import numpy as np
 from layer_models import NORM, POSITIVE, halves, model, scalar
 
-
 BATCH_NORM = "BatchNormalization(x, g, h, mean, var)"
 
 
