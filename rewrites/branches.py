@@ -65,7 +65,7 @@ def merge_added_input(graph: EGraph, root: Value, product: Node, bias: Value | N
     if layer is None or product.name != "Conv" or product.output.type != layer.x.type or layer.is_in(graph, root):
         return None
     affine = Affine.of(step) if step else Affine.checked(layer.x, 1, 0)
-    parts = affine and affine.along(1)
+    parts = affine.along(1) if affine else None
     if parts is None or product["auto_pad"] != "NOTSET" or set(product["strides"]) != {1}:
         return None
     scale, shift = parts

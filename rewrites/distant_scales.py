@@ -64,8 +64,8 @@ class _Journey:
             return None
         self.layer = layer.node
         affine = Affine.checked(value, factor, 0)
-        folded = affine and layer.followed_by(affine)
-        return folded and folded.build()
+        folded = layer.followed_by(affine) if affine else None
+        return folded.build() if folded else None
 
     def _through(self, node: Node, value: Value, factor: Array, depth: int) -> Value | None:
         if node.name == "Split":

@@ -108,7 +108,7 @@ class Layer:
         scale, shift = found
         w = scaled(self.w, self._on_weight(scale, self.weight_axis))
         bias = self.bias if self.bias is None or (scale == 1).all() else Mul(self.bias, self._vector(scale))
-        return w and replace(self, w=w, bias=added(bias, self._vector(shift) if shift.any() else None))
+        return replace(self, w=w, bias=added(bias, self._vector(shift) if shift.any() else None)) if w else None
 
     def preceded_by(self, step: Affine) -> Layer | None:
         """The one layer that does `step` and then this."""
@@ -119,7 +119,7 @@ class Layer:
             return None
         w = scaled(self.w, self._on_weight(scale, 1 - self.weight_axis))
         bias = added(self.bias, self._response(shift) if shift.any() else None)
-        return w and replace(self, x=step.x, w=w, bias=bias)
+        return replace(self, x=step.x, w=w, bias=bias) if w else None
 
     def is_in(self, graph: EGraph, value: Value) -> bool:
         """Whether `value` already has a layer like this one on the same input.
