@@ -16,6 +16,10 @@ class VerificationError(EqfuseError):
     """The optimized model computes something else than the original. The command line exits with status 1."""
 
 
+class EqfuseWarning(UserWarning):
+    """Something was accepted, but may not do what it seems to. The report lists these under `warnings`."""
+
+
 def unknown_name(what: str, name: str, known: Iterable[str], remedy: str) -> InputError:
     """The error for a misspelt name, with the nearest known one."""
     spellings = {spelling.lower(): spelling for spelling in known}

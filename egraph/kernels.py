@@ -21,6 +21,7 @@ class Kernel:
     nodes: tuple[Node, ...]  # each after those that it reads
     inputs: tuple[Value, ...]
     stores: tuple[Value, ...]
+    in_place: bool = False  # a lone Split or Concat whose parts its neighbours read or write where they lie
 
     @staticmethod
     def of(nodes: Iterable[Node], stores: Iterable[Value]) -> Kernel:
@@ -41,14 +42,14 @@ class Kernel:
 
     @property
     def weight(self) -> int:
-        """Breaks ties in cost: fewer nodes first, then the model's own."""
-        return sum(4 + (node.source is None) for node in self.nodes)
+        """Breaks ties in cost: users' replacements first, then fewer nodes, then the model's own."""
+        return sum(4 + (node.source is None) + 1000 * node.outranked for node in self.nodes)
 
     def wiring(self) -> Hashable:
         """How the nodes and stores connect, whatever the values are."""
         numbers: dict[Value, int] = {}
         ports = [numbers.setdefault(v, len(numbers)) for node in self.nodes for v in (*node.inputs, *node.outputs)]
-        return (*ports, -1, *(numbers[value] for value in self.stores))
+        return (*ports, -1 - self.in_place, *(numbers[value] for value in self.stores))
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,7 +77,10 @@ class Target(Protocol):
         """Whether these nodes could share a kernel. A refusal must hold for every kernel that contains them."""
 
     def price(self, kernel: Kernel) -> Price | Refusal:
-        """What a finished kernel costs. Any single node that the model's opset can write must get a price."""
+        """What a finished kernel costs. Any single node that the model's opset can write must get a price.
+
+        A refusal must hold for the same nodes with more stores.
+        """
 
 
 @dataclass(frozen=True, slots=True)

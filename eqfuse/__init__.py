@@ -11,13 +11,14 @@ from eqfuse.version import VERSION as __version__
 if TYPE_CHECKING:
     from eqfuse.calibration import calibrate
     from eqfuse.catalog import rules, targets
-    from eqfuse.egraph.errors import EqfuseError, InputError, VerificationError
+    from eqfuse.egraph.errors import EqfuseError, EqfuseWarning, InputError, VerificationError
     from eqfuse.pipeline import optimize, verify
     from eqfuse.result import Result
     from eqfuse.verification import Verdict
 
 __all__ = [
     "EqfuseError",
+    "EqfuseWarning",
     "InputError",
     "Result",
     "Verdict",
@@ -33,7 +34,7 @@ __all__ = [
 _HOMES = {
     "calibration": ["calibrate"],
     "catalog": ["rules", "targets"],
-    "egraph.errors": ["EqfuseError", "InputError", "VerificationError"],
+    "egraph.errors": ["EqfuseError", "EqfuseWarning", "InputError", "VerificationError"],
     "pipeline": ["optimize", "verify"],
     "result": ["Result"],
     "verification": ["Verdict"],

@@ -6,13 +6,15 @@ from eqfuse import defaults
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.rules import FOLDING, Rule, RuleSet
 from eqfuse.extract.strategies.protocol import Strategy, Untouched, rewrites_of
+from eqfuse.rewrites.atc.passes import Pass
+from eqfuse.rewrites.atc.strategy import Atc
 
 SEARCHES = ("optimal", "greedy")  # the strategies that extract from the whole e-graph
 
 
 def built_in(rules: RuleSet) -> tuple[Strategy, ...]:
     """The baselines that fuse. Each is a `--strategy` (list it in `defaults.STRATEGIES`) and seeds every search."""
-    return ()
+    return (Atc(rules),) if any(isinstance(rule, Pass) for rule in rules.known) else ()
 
 
 def resolve_strategy(strategy: str | Strategy, baselines: Sequence[Strategy]) -> Strategy | str:
@@ -28,6 +30,8 @@ def resolve_strategy(strategy: str | Strategy, baselines: Sequence[Strategy]) ->
     for baseline in known:
         if baseline.name == name:
             return baseline
+    if name == Atc.name:
+        raise InputError("The strategy atc emulates ATC, which compiles only for Ascend chips; choose one as target.")
     remedy = f"choose one of {', '.join(defaults.STRATEGIES)}, or file.py:Name"
     raise unknown_name("strategy", strategy, defaults.STRATEGIES, remedy)
 

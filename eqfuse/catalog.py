@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from eqfuse.backends.targets import TargetRow, list_targets
+from eqfuse.egraph.rules import Switch
 from eqfuse.rewrites import library
+from eqfuse.rewrites.atc.passes import Pass
 
 
 @dataclass(frozen=True)
@@ -16,7 +18,11 @@ class RuleRow:
 
 def rules() -> list[RuleRow]:
     """Every rule, family by family."""
-    return [RuleRow(rule.name, rule.family, rule.description, rule.enabled) for rule in library.ALL]
+    return [RuleRow(rule.name, rule.family, _described(rule), rule.enabled) for rule in library.ALL]
+
+
+def _described(rule: Switch) -> str:
+    return f"{rule.description} ({'; '.join(rule.remarks())})" if isinstance(rule, Pass) else rule.description
 
 
 def targets() -> list[TargetRow]:

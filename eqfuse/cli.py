@@ -4,6 +4,7 @@ import logging
 import os
 import sys
 import traceback
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import astuple
@@ -15,7 +16,7 @@ from typer import Argument, Option
 
 import eqfuse
 from eqfuse import defaults
-from eqfuse.egraph.errors import EqfuseError, InputError
+from eqfuse.egraph.errors import EqfuseError, EqfuseWarning, InputError
 from eqfuse.flags import InputShape, searching
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -136,7 +137,23 @@ def _progress() -> Iterator[None]:
         yield
 
 
+def _show_warnings_plainly() -> None:
+    """Ours are sentences for the user, each said once."""
+    show_others, shown = warnings.showwarning, set[str]()
+
+    def show(message: Warning | str, category: type[Warning], *where: Any) -> None:
+        if not issubclass(category, EqfuseWarning):
+            show_others(message, category, *where)
+        elif str(message) not in shown:
+            shown.add(str(message))
+            print(f"eqfuse: warning: {message}", file=sys.stderr)
+
+    warnings.showwarning = show  # type: ignore[assignment]
+    warnings.simplefilter("always", EqfuseWarning)
+
+
 def main() -> None:
+    _show_warnings_plainly()
     try:
         app(prog_name="eqfuse")
     except (SystemExit, KeyboardInterrupt):

@@ -19,6 +19,9 @@ def _search_options(
     time_limit: Annotated[float, Option(metavar="SECONDS", help="Then take the best plan yet.")] = defaults.TIME_LIMIT,
     enable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch on a rule or a family.")] = None,
     disable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch off a rule or a family.")] = None,
+    fusion_switch_file: Annotated[
+        str | None, Option(metavar="FILE", help="Switch ATC's passes by its switch file, or by preset:accuracy.")
+    ] = None,
     rewrites: Annotated[bool, Option(help="Rewrite the graph as well as fusing it.")] = True,
     precision: Annotated[str, Option(help="fp16 prices fp32 as ATC runs it; keep, as it is written.")] = "fp16",
     opset: Annotated[int | None, Option(metavar="N", help="Upgrade the model to this opset first.")] = None,

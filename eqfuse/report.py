@@ -8,6 +8,7 @@ from eqfuse.egraph.kernels import Plan, Step
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.terms import Value
 from eqfuse.extract import gym
+from eqfuse.fusion_result import pass_counts
 from eqfuse.run import Run
 from eqfuse.search import Outcome
 from eqfuse.verification import Verdict
@@ -21,11 +22,15 @@ def build_report(run: Run, emitted: Emitted, verdict: Verdict) -> dict[str, Any]
     main, *bodies = outcomes
     matched = sum((outcome.rules_matched() for outcome in outcomes), Counter[str]())
     used = sum((outcome.rules_used() for outcome in outcomes), Counter[str]())
+    for atc_pass, times in pass_counts(run).items():
+        matched[atc_pass.name], used[atc_pass.name] = times
     return {
         "schema": SCHEMA,
         "version": VERSION,
         "target": target.name,
         "strategy": run.settings.strategy,
+        "emulation": run.settings.strategy == "atc",
+        "warnings": list(run.warnings),
         "unit": target.unit,
         "dims": dict(run.sizes),
         **_costs(main),
@@ -69,7 +74,8 @@ def _costs(outcome: Outcome) -> dict[str, float]:
 
 
 def _launches(step: Step) -> bool:
-    return any(node.kind not in (Kind.VIEW, Kind.HOST, Kind.CONSTANT) for node in step.kernel.nodes)
+    kernel = step.kernel
+    return not kernel.in_place and any(node.kind not in (Kind.VIEW, Kind.HOST, Kind.CONSTANT) for node in kernel.nodes)
 
 
 def _totals(plan: Plan) -> dict[str, int]:

@@ -2,6 +2,7 @@
 
 import math
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -9,9 +10,11 @@ import onnx_ir as ir
 
 from eqfuse import shapes
 from eqfuse.backends.emit import Emitted, emit
+from eqfuse.egraph.errors import EqfuseWarning
 from eqfuse.egraph.lifting import lift
 from eqfuse.files import load_model
 from eqfuse.inlining import inline_functions, name_nodes
+from eqfuse.rewrites.atc.selection import depthwise_objections
 from eqfuse.search import Clock, Outcome, search_all
 from eqfuse.settings import ModelSource, Settings
 
@@ -24,6 +27,7 @@ class Run:
     sizes: Mapping[str, int]  # of the dynamic dimensions, as priced
     outcomes: list[Outcome]  # of the main graph, then of the bodies of its If, Loop and Scan nodes
     clock: Clock
+    warnings: tuple[str, ...] = ()
 
     @property
     def main(self) -> Outcome:
@@ -47,7 +51,10 @@ def run_search(model: ModelSource, settings: Settings) -> Run:
         program = lift(working, sizes, settings.rules.enabled, sharing=settings.strategy != "none")
         if settings.input_shapes:
             shapes.state_output_sizes(program)
-    return Run(settings, original, working, sizes, search_all(program, settings, clock), clock)
+    notes = (*settings.warnings, *depthwise_objections(settings.rules, program.operators))
+    for note in notes:
+        warnings.warn(note, EqfuseWarning, stacklevel=3)
+    return Run(settings, original, working, sizes, search_all(program, settings, clock), clock, notes)
 
 
 def _prepared(original: ir.Model, opset: int | None) -> ir.Model:

@@ -1,7 +1,8 @@
 """Plans for fixed programs of an e-graph: a baseline's result, and what the exact search starts from."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import TypeAlias
 
 from eqfuse.baselines import rewrite_order
 from eqfuse.egraph import destructive
@@ -17,32 +18,35 @@ from eqfuse.extract.operator_graph import OperatorGraph
 from eqfuse.extract.strategies.protocol import Gate, Strategy, plan_of, rewrites_of
 from eqfuse.rewrites.fusion import Candidates
 
+Admits: TypeAlias = Callable[[str, Sequence[Node]], bool]
+"""Whether a strategy applies the rule of this name where it matched these nodes."""
+
 
 class Planner:
     def __init__(self, candidates: Candidates, saturation: Saturation, rules: RuleSet) -> None:
         self.gate = Gate(candidates.target, candidates.legal)
         self._candidates, self._saturation, self._rules = candidates, saturation, rules
         self._costs = {step.kernel.nodes[0]: step.price.cost for step in reversed(candidates.singles)}
-        self._rewritten: dict[tuple[str, ...] | None, OperatorGraph] = {}
+        self._rewritten: dict[tuple[tuple[str, ...] | None, Admits | None], OperatorGraph] = {}
 
     def follow(self, strategy: Strategy) -> Plan:
         """A strategy's own plan."""
-        graph = self.rewritten(rewrites_of(strategy))
+        graph = self.rewritten(rewrites_of(strategy), getattr(strategy, "admits", None))
         return plan_of(graph, strategy.groups(graph, self.gate), self.gate, strategy.name)
 
-    def rewritten(self, names: tuple[str, ...] | None) -> OperatorGraph:
+    def rewritten(self, names: tuple[str, ...] | None, admits: Admits | None = None) -> OperatorGraph:
         """The model after these rewrites, applied destructively; for None, after the whole library."""
-        if names not in self._rewritten:
+        if (names, admits) not in self._rewritten:
             nodes = destructive.rewrite(
                 self._candidates.ancestry,
-                self._saturation.log,
+                (a for a in self._saturation.log if admits is None or admits(a.rule, a.matched)),
                 rewrite_order(names, self._rules),
                 lambda node: self._costs.get(node, math.inf),
                 only_if_cheaper=names is None,
                 deadline=self.gate.deadline,
             )
-            self._rewritten[names] = self._graph(self._alone(node, stores) for node, stores in nodes.items())
-        return self._rewritten[names]
+            self._rewritten[names, admits] = self._graph(self._alone(node, stores) for node, stores in nodes.items())
+        return self._rewritten[names, admits]
 
     def seeds(self, baselines: Sequence[Strategy], deadline: float | None) -> Iterator[Plan]:
         """The baselines' plans, and greedy merging's of the cheapest unfused program and of the model's own."""

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias, TypedDict, Unpack
 
 import onnx
 import onnx_ir as ir
 
 from eqfuse import defaults
+from eqfuse.atc_passes import switch
 from eqfuse.backends.targets import resolve_target
 from eqfuse.baselines import built_in, resolve_strategy, rules_for
 from eqfuse.egraph.errors import InputError, unknown_name
@@ -17,6 +18,10 @@ from eqfuse.egraph.pricing import Pricer
 from eqfuse.egraph.rules import RuleSet
 from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.rewrites import library
+from eqfuse.rewrites.atc.selection import without_passes
+from eqfuse.rewrites.atc.strategy import Atc
+from eqfuse.rewrites.atc.switches import SwitchSource
+from eqfuse.rewrites.fusion import RECOMPUTE
 from eqfuse.shapes import InputShapes, parse_input_shapes
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -31,6 +36,7 @@ class SearchOptions(TypedDict, total=False):
     time_limit: float
     enable: Collection[str]
     disable: Collection[str]
+    fusion_switch_file: SwitchSource | None
     rewrites: bool
     precision: str
     opset: int | None
@@ -47,6 +53,14 @@ class Settings:
     dims: Mapping[str, int]
     time_limit: float
     opset: int | None
+    warnings: tuple[str, ...] = ()
+
+    def as_atc(self) -> "Settings":
+        """The same, with only the kernels that ATC's passes form. ATC computes nothing twice."""
+        from eqfuse.rewrites.atc.gate import Switched
+
+        rules = RuleSet(self.rules.known, self.rules.enabled - {RECOMPUTE.name})
+        return replace(self, target=Pricer(Switched(self.target, rules, passes_only=True)), rules=rules)
 
 
 def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpack[SearchOptions]) -> Settings:
@@ -57,10 +71,15 @@ def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpa
         raise InputError(f"The time limit cannot be {time_limit}; give a number of seconds, or inf.")
     enable, disable = listed(options.get("enable", ())), listed(options.get("disable", ()))
     rules = library.select(enable, disable, rewrites=options.get("rewrites", True))
+    priced_by = resolve_target(target, precision=options.get("precision", "fp16"))
+    switching = switch(rules, priced_by, options.get("fusion_switch_file"), disable)
+    rules = switching.rules
     baselines = built_in(rules)
     chosen = resolve_strategy(strategy, baselines)
+    if not isinstance(chosen, str | Atc):
+        rules = without_passes(rules)
     return Settings(
-        target=Pricer(resolve_target(target, precision=options.get("precision", "fp16"))),
+        target=Pricer(switching.limit(priced_by, emulated=isinstance(chosen, Atc))),
         strategy=chosen if isinstance(chosen, str) else chosen.name,
         baseline=None if isinstance(chosen, str) else chosen,
         baselines=baselines,
@@ -69,6 +88,7 @@ def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpa
         dims=options.get("dim") or {},
         time_limit=time_limit,
         opset=options.get("opset"),
+        warnings=switching.warnings,
     )
 
 

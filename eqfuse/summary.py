@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 _LABEL = 16
+_EMULATION = "atc: an emulation of ATC's passes, not checked against a real ATC"
 
 
 def summarise(report: Mapping[str, Any], output: Path | None) -> str:
@@ -15,6 +16,7 @@ def summarise(report: Mapping[str, Any], output: Path | None) -> str:
     used = [f"{name}:{counts['used']}" for name, counts in report["rules"].items() if counts["used"]]
     rows = {
         "target": report["target"] + (f", priced at {sizes}" if sizes else ""),
+        **({"strategy": _EMULATION} if report["emulation"] else {}),
         "operators": f"{before['operators']} -> {after['operators']}",
         "kernels": f"{before['kernels']} -> {after['kernels']}",
         "predicted time" if unit == "us" else "cost": (

@@ -4,6 +4,7 @@ import itertools
 import time
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterator
+from dataclasses import replace
 
 from eqfuse.egraph.ancestry import Ancestry
 from eqfuse.egraph.binding import matches_among
@@ -11,6 +12,8 @@ from eqfuse.egraph.kernels import Kernel, Step, Target
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.rules import KernelRule, Match, RuleSet, Switch
 from eqfuse.egraph.terms import Node, Refusal
+from eqfuse.rewrites.atc.passes import Pass
+from eqfuse.rewrites.atc.strides import in_place_nodes
 from eqfuse.rewrites.regions import Regions, root_stores
 
 
@@ -45,6 +48,7 @@ class Candidates:
         self._barred: dict[Node, list[frozenset[Node]]] = {}
         for nodes, (match, _) in _matches(rules.off(KernelRule), ancestry).items():
             self._barred.setdefault(match.nodes[0], []).append(nodes)
+        self._in_place = in_place_nodes(ancestry, rules.on(Pass) if MOVEMENT.name in rules.enabled else ())
         self._best: dict[Hashable, Step] = {}
         self._kinds = {node: node.kind for node in ancestry.nodes}
         self.singles: list[Step] = []
@@ -69,6 +73,8 @@ class Candidates:
             return None
         if self._barred and any(nodes <= set(kernel.nodes) for n in kernel.nodes for nodes in self._barred.get(n, ())):
             return None
+        if len(kernel.nodes) == 1 and kernel.nodes[0] in self._in_place:
+            kernel, rules = replace(kernel, in_place=True), (self._in_place[kernel.nodes[0]],)
         price = self.target.price(kernel)
         return None if isinstance(price, Refusal) else Step(kernel, price, rules)
 

@@ -32,6 +32,7 @@ from eqfuse.rewrites import (
     transposes,
     views,
 )
+from eqfuse.rewrites.atc.table import PASSES, SPELLINGS
 
 _FAMILIES: list[ModuleType] = [
     noops,
@@ -61,11 +62,12 @@ _FAMILIES: list[ModuleType] = [
 ]
 
 REWRITES = tuple(rule for family in _FAMILIES for rule in vars(family).values() if isinstance(rule, Rule))
-ALL: tuple[Switch, ...] = (*FOLDING, *REWRITES, *fusion.RULES)
+ALL: tuple[Switch, ...] = (*FOLDING, *REWRITES, *fusion.RULES, *PASSES)
 
 
 def select(enable: Collection[str] = (), disable: Collection[str] = (), *, rewrites: bool = True) -> RuleSet:
     """Switch rules on and off. A name may be a family's; a rule's own name beats its family's."""
+    enable, disable = ([SPELLINGS[n].name if n in SPELLINGS else n for n in names] for names in (enable, disable))
     known = {name for rule in ALL for name in (rule.name, rule.family)}
     for name in (*enable, *disable):
         if name not in known:
@@ -78,6 +80,6 @@ def select(enable: Collection[str] = (), disable: Collection[str] = (), *, rewri
             # A rule that changes results has to be asked for by its own name.
             if name in disable or (name in enable and (rule.exact or name == rule.name)):
                 return name in enable
-        return rule.enabled and (rewrites or rule in fusion.RULES)
+        return rule.enabled and (rewrites or rule in fusion.RULES or rule in PASSES)
 
     return RuleSet(ALL, frozenset(rule.name for rule in ALL if is_on(rule)))

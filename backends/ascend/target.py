@@ -66,7 +66,7 @@ class Ascend:
         return found if isinstance(found, Refusal) else True
 
     def price(self, kernel: Kernel) -> Price | Refusal:
-        return self.price_members(kernel, self._members.of(kernel))
+        return _no_launch(0.0) if kernel.in_place else self.price_members(kernel, self._members.of(kernel))
 
     def price_members(self, kernel: Kernel, members: Sequence[Member]) -> Price | Refusal:
         """`price`, for a caller that has described the nodes already and tries many tunings on them."""
@@ -77,7 +77,7 @@ class Ascend:
         if isinstance(found, Refusal):
             if not alone:
                 return found
-            found = Outline(members, set(), {}, {})  # an opaque node: one pass over its tensors
+            found = Outline(members, set(), {}, {}, set())  # an opaque node: one pass over its tensors
         if all(member.kind is Kind.VIEW for member in members):
             return _no_launch(0.0)
         moved = transfers(kernel, members)

@@ -1,0 +1,171 @@
+"""ATC's greedy fusion: graph passes, then UB passes by priority, then automatic fusion of what is left.
+
+A node joins the first UB group that claims it, and no cost is consulted. What a graph pass has fused counts as one
+operator, which later passes take whole or not at all.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from eqfuse.egraph.binding import matches_at
+from eqfuse.egraph.kernels import Kernel
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.rules import Match
+from eqfuse.egraph.terms import Node, Value
+from eqfuse.rewrites.atc.flow import Flow
+from eqfuse.rewrites.atc.passes import SEPARATED, Pass, Readers, Stage, in_order
+from eqfuse.rewrites.atc.pieces import ELEMENTWISE, is_static
+from eqfuse.rewrites.atc.table import AUTOMATIC
+
+MOST_AUTOMATIC = 29  # operators in one automatic group
+MOST_READERS = 6  # of a value that automatic fusion merges forward, and operands of a Sum that it takes
+
+Accept: TypeAlias = Callable[[Kernel], object]
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    nodes: frozenset[Node]
+    loads: tuple[Node, ...] = ()  # DequantizeLinears, which other groups may have too
+    closed: bool = False  # no later pattern may take it
+
+
+def occurrences(atc_pass: Pass, flow: Flow, root: Node) -> Iterator[Match]:
+    """The pass's matches that end in `root`, whoever else reads their values."""
+    upstream = flow.upstream[root]
+    if root.name in atc_pass.roots and not any(map(upstream.isdisjoint, atc_pass.needs)):
+        for match in matches_at(atc_pass.pattern, root, flow.makers):
+            if len(match.nodes) > 1 and _holds(atc_pass, match, flow):
+                yield match
+
+
+def _holds(atc_pass: Pass, match: Match, flow: Flow) -> bool:
+    if any(node.kind in (Kind.HOST, Kind.CONSTANT) for node in match.nodes):
+        return False
+    if atc_pass.readers is Readers.SEVERAL and not any(_fans_out(node, flow) for node in match.nodes[1:]):
+        return False
+    return atc_pass.check is None or atc_pass.check(match, flow)
+
+
+def _fans_out(node: Node, flow: Flow) -> bool:
+    return node.name in ELEMENTWISE and node.name != "DequantizeLinear" and flow.uses(node.output) > 1
+
+
+class Emulation:
+    """Fuses `flow`, forming only kernels that `accept` takes."""
+
+    def __init__(self, flow: Flow, accept: Accept = lambda kernel: True) -> None:
+        self.flow = flow
+        self.matched: Counter[str] = Counter()
+        self.effective: Counter[str] = Counter()
+        self._accept = accept
+        self._group_of: dict[Node, Group] = {}
+        self._spans: list[tuple[int, int]] = []  # first and last position of each group that stores early
+
+    @property
+    def groups(self) -> list[Group]:
+        return list(dict.fromkeys(self._group_of.values()))
+
+    def run(self, passes: Sequence[Pass]) -> "Emulation":
+        for atc_pass in in_order(passes):
+            if atc_pass.name == AUTOMATIC:
+                self._merge_the_rest(fuses_partly=atc_pass.chips in SEPARATED)
+            elif not atc_pass.rules and not atc_pass.in_place:
+                # From the outputs back, so that the longest chain is found first.
+                for root in reversed(self.flow.position):
+                    if root.name in atc_pass.roots and self._is_open(root):
+                        self._try(atc_pass, root)
+        return self
+
+    def _is_open(self, node: Node) -> bool:
+        if (group := self._group_of.get(node)) is not None:
+            return not group.closed
+        return node.name != "DequantizeLinear" or self.flow.uses(node.output) > 0
+
+    def _try(self, atc_pass: Pass, root: Node) -> None:
+        matched = False
+        for match in sorted(occurrences(atc_pass, self.flow, root), key=lambda match: -len(set(match.nodes))):
+            if (group := self._group(atc_pass, match)) is not None:
+                matched = True
+                if self._claim(group):
+                    self.effective[atc_pass.name] += 1
+                    break
+        self.matched[atc_pass.name] += matched
+
+    def _group(self, atc_pass: Pass, match: Match) -> Group | None:
+        """The group of a match, unless a dynamic shape, an earlier claim or a reader stands in its way."""
+        if atc_pass.static and not all(is_static(node.output) for node in match.nodes):
+            return None
+        flow = self.flow
+        loads = flow.loads(match.nodes)
+        nodes = frozenset(match.nodes).difference(loads)
+        for node in nodes:
+            earlier = self._group_of.get(node)
+            if not self._is_open(node) or (earlier and not (earlier.nodes <= nodes and {*earlier.loads} <= {*loads})):
+                return None
+            if node is not match.nodes[0] and not _may_be_read(atc_pass.readers, node, nodes, flow):
+                return None
+        return Group(nodes, tuple(loads), closed=atc_pass.stage is Stage.UB)
+
+    def _claim(self, group: Group) -> bool:
+        flow = self.flow
+        kernel = flow.kernel(group.nodes, group.loads)
+        stores_early = not set(kernel.stores) <= set(kernel.nodes[-1].outputs)
+        if (stores_early and self._lies_on_a_cycle(group.nodes, kernel.stores)) or not self._accept(kernel):
+            return False
+        self._group_of.update(dict.fromkeys(group.nodes, group))
+        if stores_early:
+            self._spans.append((min(map(flow.position.__getitem__, group.nodes)), flow.position[kernel.nodes[-1]]))
+        for load in group.loads:
+            flow.bypass(load, next(node for node in group.nodes if node.kind is Kind.CUBE))
+        return True
+
+    def _lies_on_a_cycle(self, nodes: Collection[Node], stores: Sequence[Value]) -> bool:
+        flow = self.flow
+        horizon = max(map(flow.position.__getitem__, nodes))
+        for first, last in sorted(self._spans):  # only through such a group can a path lead back in program order
+            if first <= horizon:
+                horizon = max(horizon, last)
+        pending = [reader for value in stores for reader in flow.readers.get(value, ()) if reader not in nodes]
+        seen: set[Node] = set()
+        while pending:
+            node = pending.pop()
+            if node in nodes:
+                return True
+            if node not in seen and flow.position[node] <= horizon:
+                members = self._members(node)
+                seen.update(members)
+                pending += [reader for m in members for value in m.outputs for reader in flow.readers.get(value, ())]
+        return False
+
+    def _members(self, node: Node) -> frozenset[Node]:
+        return self._group_of[node].nodes if node in self._group_of else frozenset([node])
+
+    def _merge_the_rest(self, *, fuses_partly: bool) -> None:
+        """With `fuses_partly`, a producer may merge with only some of its readers."""
+        flow = self.flow
+        free = {node for node in flow.position if node not in self._group_of and self._is_automatic(node)}
+        for producer in (node for node in reversed(flow.position) if node in free):
+            readers = flow.readers.get(producer.output, [])
+            if len(readers) > MOST_READERS or (producer.output in flow.outputs and not fuses_partly):
+                continue
+            for partners in [readers, *([reader] for reader in readers if fuses_partly)]:
+                nodes = self._members(producer).union(*map(self._members, partners))
+                if nodes <= free and len(self._members(producer)) < len(nodes) <= MOST_AUTOMATIC:
+                    self._claim(Group(nodes, closed=True))
+        formed = len({self._group_of[node] for node in free if node in self._group_of})
+        self.matched[AUTOMATIC] += formed
+        self.effective[AUTOMATIC] += formed
+
+    def _is_automatic(self, node: Node) -> bool:
+        plain = node.kind is Kind.ELEMENTWISE and (node.name in ELEMENTWISE or node.name == "Swish")
+        return plain and len(node.inputs) <= MOST_READERS and self._is_open(node)
+
+
+def _may_be_read(readers: Readers, node: Node, nodes: Collection[Node], flow: Flow) -> bool:
+    if readers is Readers.INSIDE:
+        return not flow.escapes(node.output, nodes)
+    shares = readers is not Readers.ONE and node.name in ELEMENTWISE
+    return shares or flow.uses(node.output) == 1

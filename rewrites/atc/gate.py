@@ -1,0 +1,79 @@
+"""The switches of ATC's passes, as a limit on the kernels of a target."""
+
+from collections.abc import Sequence
+
+from eqfuse.egraph.kernels import Kernel, Price, Target
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.pricing import Pricer
+from eqfuse.egraph.rules import RuleSet
+from eqfuse.egraph.terms import Node, Refusal
+from eqfuse.rewrites.atc.emulation import Emulation, occurrences
+from eqfuse.rewrites.atc.flow import Flow
+from eqfuse.rewrites.atc.passes import Pass, Stage, in_order
+from eqfuse.rewrites.atc.strides import branch, joins_channels
+
+
+class Switched:
+    """`target` without the kernels that contain the pattern of a pass that is off.
+
+    A pass that is on and runs earlier keeps its own kernels, since it takes their nodes first. With `passes_only`,
+    a kernel is legal exactly if a pass that is on forms it, as in ATC.
+    """
+
+    def __init__(self, target: Target, rules: RuleSet, *, passes_only: bool) -> None:
+        inner = target.target if isinstance(target, Pricer) else target
+        self.target: Target = inner.target if isinstance(inner, Switched) else inner  # the later switches decide
+        self.name, self.unit = target.name, target.unit
+        self._on, self._off = in_order(rules.on(Pass)), in_order(rules.off(Pass))
+        self._passes_only = passes_only
+
+    def may_grow(self, kernel: Kernel) -> bool | Refusal:
+        # A part of a pass's kernel may be refused where the whole is not, so only `price` can judge patterns.
+        if self._passes_only and len(kernel.nodes) > 1:
+            for node in kernel.nodes:
+                if node.kind in (Kind.VIEW, Kind.MOVEMENT):
+                    return Refusal(f"no pass of ATC fuses {node.name}")
+        return self.target.may_grow(kernel)
+
+    def price(self, kernel: Kernel) -> Price | Refusal:
+        price = self.target.price(kernel)
+        if self._passes_only and (unknown := next(filter(_is_written_out, kernel.nodes), None)):
+            return Refusal(f"ATC would see {unknown.name} written out")
+        if isinstance(price, Refusal) or len(kernel.nodes) == 1:
+            return price
+        if self._passes_only:
+            return price if is_formed(kernel, self._on) else Refusal("no pass of ATC that is on forms it")
+        barred = next((atc_pass for atc_pass in self._off if self._contains(kernel, atc_pass)), None)
+        if barred is None or is_formed(kernel, [earlier for earlier in self._on if earlier.rank < barred.rank]):
+            return price
+        return Refusal(f"it contains the pattern of {barred.name}, which is off")
+
+    def _contains(self, kernel: Kernel, atc_pass: Pass) -> bool:
+        flow = Flow(kernel.nodes, kernel.stores)
+        if atc_pass.in_place:
+            joined = {value for node in filter(joins_channels, kernel.nodes) for value in node.inputs}
+            branches = filter(None, (branch(atc_pass, value, flow.makers) for value in flow.maker))
+            return any(match.root in joined or match["split"] for match in branches)
+        fixed = [other for other in self._on if not other.switchable and other.stage is Stage.GRAPH]
+        return any(
+            not is_formed(flow.kernel(set(match.nodes)), fixed)  # a quantised layer is one operator, come what may
+            for root in kernel.nodes
+            for match in occurrences(atc_pass, flow, root)
+        )
+
+
+def _is_written_out(node: Node) -> bool:
+    """Whether the model's opset lacks the operator, and no pass has a pattern for its parts."""
+    return not node.native and node.name not in ("LayerNormalization", "Softmax", "Swish")
+
+
+def is_formed(kernel: Kernel, passes: Sequence[Pass]) -> bool:
+    """Whether the graph passes and at most one UB pass make one kernel of these nodes."""
+    graph_passes = [atc_pass for atc_pass in passes if atc_pass.stage is Stage.GRAPH]
+    names = frozenset(kernel.ops)
+    for last in ([], *([atc_pass] for atc_pass in passes if atc_pass.stage is Stage.UB)):
+        if all(not any(map(names.isdisjoint, atc_pass.needs)) for atc_pass in last):
+            emulation = Emulation(Flow(kernel.nodes, kernel.stores)).run([*graph_passes, *last])
+            if any(len(group.nodes) + len(group.loads) == len(kernel.nodes) for group in emulation.groups):
+                return True
+    return False
