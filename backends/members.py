@@ -72,7 +72,9 @@ def describe(node: Node, width: Width) -> Member:
     walked = node.outputs if kind in (Kind.MOVEMENT, Kind.VIEW, Kind.CUBE) else (*reads[:1], *node.outputs)
     if form is Form.ROTARY and (positions := node.input(3)):
         for index, table in enumerate(reads[1:3], 1):
-            takes[index] = min(takes[index], math.ceil(positions.elements * table.sizes[-1] * width(table.dtype)))
+            takes[index] = min(
+                takes[index], math.ceil(positions.elements * math.prod(table.sizes[-1:]) * width(table.dtype))
+            )
     place = _place_of_innermost(node) if form is Form.PERMUTE else 0
     return Member(
         node,
@@ -106,7 +108,7 @@ def _reduced_rows(node: Node, form: Form) -> Rows:
     sizes = node.inputs[0].sizes
     match form:
         case Form.WINDOW:  # windows overlap, so no other reduction has these rows
-            return Rows(node.output.elements, math.prod(node["kernel_shape"]), 1, node)
+            return Rows(node.output.elements, math.prod(map(min, node["kernel_shape"], sizes[2:])), 1, node)
         case Form.GROUPS:
             groups = max(node["num_groups"], 1)
             return rows_over((sizes[0] * groups, math.prod(sizes[1:]) // groups), (1,))

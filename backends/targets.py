@@ -12,7 +12,6 @@ from eqfuse.backends.counting import NodeCount, Traffic
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Target
 
-DEFAULT_TARGET = "Ascend310P3"
 _COUNTING: dict[str, type[NodeCount | Traffic]] = {"nodes": NodeCount, "traffic": Traffic}
 _READERS = {".ini": read_platform_file, ".toml": read_chip_file}
 

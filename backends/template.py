@@ -1,31 +1,32 @@
 """Which nodes can be written as one loop over tiles, however large the buffers are.
 
 A kernel has at most one *anchor*: a cube operator, or reductions that all have the same rows. The anchor decides
-what a tile is. Whatever depends on it has a *frame*, which says where an element lies relative to the anchor's tile:
-views and elementwise operators keep the frame, and data movement starts a new one. Values of different frames lie in
-different tiles, so no operator can combine them.
+what a tile is, and whatever depends on it is *anchored* to that tile. Data movement is the work of the transfer
+engines, as in ATC's StridedRead and StridedWrite: it comes before the arithmetic as a load, or after it as a store.
 
 Each refusal of `outline` rests on nodes and paths that every larger kernel also has. Those of `unfinished` do not.
 """
 
 from collections.abc import Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from eqfuse.backends.members import Member, Rows
 from eqfuse.egraph.kernels import Kernel
 from eqfuse.egraph.operators import Form, Kind
 from eqfuse.egraph.terms import Refusal, Value
 
-_ANCHOR = object()  # the anchor's own frame
 _VIEW, _ELEMENTWISE, _MOVEMENT = Kind.VIEW, Kind.ELEMENTWISE, Kind.MOVEMENT  # an enum's attributes are slow to reach
 
 
 @dataclass(slots=True)
 class Outline:
     members: Sequence[Member]
-    computed: set[Value]  # made on chip, unlike what a strided load can fetch
-    dequantised: dict[Value, Value]  # loaded and dequantised, with the integers that each comes from
-    frames: dict[Value, object]
+    computed: set[Value] = field(default_factory=set)  # made on chip, unlike what a strided load can fetch
+    results: set[Value] = field(default_factory=set)  # those of them that arithmetic went into
+    leaving: set[Value] = field(default_factory=set)  # results that a strided store is rearranging
+    anchored: set[Value] = field(default_factory=set)
+    spread: set[Value] = field(default_factory=set)  # other results that are broadcast, so many tiles compute each
+    dequantised: dict[Value, Value] = field(default_factory=dict)  # loaded and dequantised, with their integers
     cube: Member | None = None
     rows: Rows | None = None
     holds_rows: bool = False  # a row is used again after it has been reduced, so a tile holds it whole
@@ -34,29 +35,18 @@ class Outline:
 
 def outline(members: Sequence[Member]) -> Outline | Refusal:
     """How these nodes would run in one kernel, or why no kernel can hold them all."""
-    computed: set[Value] = set()
-    frames: dict[Value, object] = {}
-    found = Outline(members, computed, {}, frames)
+    found = Outline(members)
     elementwise = False
     for member in members:
         kind = member.kind
-        refusal = None
         if kind is _ELEMENTWISE:
             elementwise = True
-            if frames:
-                refusal = _keep_frame(found, member)
-            if member.form is Form.DEQUANTISE and computed.isdisjoint(member.reads):
+            if member.form is Form.DEQUANTISE and found.computed.isdisjoint(member.reads):
                 found.dequantised[member.writes[0]] = member.reads[0]
-            else:
-                computed.add(member.writes[0])
+                continue
+            refusal = _compute(found, member)
         elif kind is _VIEW:
-            source, result = member.reads[0], member.writes[0]
-            if source in computed:
-                computed.add(result)
-                if source in frames:
-                    frames[result] = frames[source]
-            elif source in found.dequantised:
-                found.dequantised[result] = found.dequantised[source]
+            refusal = _view(found, member)
         elif kind is _MOVEMENT:
             refusal = _move(found, member)
         elif kind is Kind.REDUCTION:
@@ -70,26 +60,38 @@ def outline(members: Sequence[Member]) -> Outline | Refusal:
     if found.cube is not None:
         if found.rows is not None:
             return Refusal(f"a tile of {found.cube.node.name} does not hold the whole rows that a reduction needs")
+        if found.spread:
+            return Refusal(f"the epilogue of {found.cube.node.name} loads what it broadcasts, and cannot compute it")
         if elementwise and found.cube.form is Form.ATTENTION:
             return Refusal("an attention kernel takes no further arithmetic")
     return found
 
 
-def _keep_frame(found: Outline, member: Member) -> Refusal | None:
-    frame = None
-    for value in member.reads:
-        if (own := found.frames.get(value)) is None:
-            continue
-        if frame is not None and own is not frame:
-            return Refusal(f"{member.node.name} combines elements of different tiles")
-        frame = own
-        if value in member.spreads:
-            if own is not _ANCHOR or member.spreads[value] != found.rows:
+def _compute(found: Outline, member: Member) -> Refusal | None:
+    if not found.leaving.isdisjoint(member.reads):
+        return Refusal(f"{member.node.name} combines elements of different tiles, which only a store can rearrange")
+    for value, rows in member.spreads.items():
+        if value in found.anchored:
+            if rows != found.rows:
                 return Refusal(f"{member.node.name} broadcasts a result beyond the tile that computes it")
             found.holds_rows = True
-    if frame is not None:
-        found.frames[member.writes[0]] = frame
+        elif value in found.results:
+            found.spread.add(value)
+    if not found.anchored.isdisjoint(member.reads):
+        found.anchored.update(member.writes)
         found.ends_rows = True
+    found.computed.update(member.writes)
+    found.results.update(member.writes)
+    return None
+
+
+def _view(found: Outline, member: Member) -> Refusal | None:
+    source, result = member.reads[0], member.writes[0]
+    for values in (found.computed, found.results, found.leaving, found.anchored):
+        if source in values:
+            values.add(result)
+    if source in found.dequantised:
+        found.dequantised[result] = found.dequantised[source]
     return None
 
 
@@ -97,33 +99,31 @@ def _move(found: Outline, member: Member) -> Refusal | None:
     reads, form = member.reads, member.form
     if form is Form.LOOKUP and (reads[0] in found.computed or reads[0] in found.dequantised):
         return Refusal(f"{member.node.name} needs its whole table in global memory")
-    if form is Form.LOOKUP or member.scrambles or not found.computed.isdisjoint(reads):
+    if not found.results.isdisjoint(reads):
+        anchored = not found.anchored.isdisjoint(reads)
+        if form is Form.BROADCAST and (anchored or found.leaving.isdisjoint(reads)):
+            return _compute(found, member)
+        if anchored and form in (Form.REPEAT, Form.LOOKUP):
+            return Refusal(f"{member.node.name} spreads a result beyond the tile that computes it")
+        for values in (found.computed, found.results, found.leaving, *[found.anchored] * anchored):
+            values.update(member.writes)
+    elif form is Form.LOOKUP or member.scrambles or not found.computed.isdisjoint(reads):
         found.computed.update(member.writes)
     elif integers := [found.dequantised[value] for value in reads if value in found.dequantised]:
         # A part that is not dequantised stands for itself, which keeps the result from passing for 8 bits.
         source = integers[0] if len(integers) == len(reads) else member.writes[0]
         found.dequantised.update(dict.fromkeys(member.writes, source))
-    if found.frames.keys().isdisjoint(reads):
-        return None
-    if form is Form.BROADCAST:
-        return _keep_frame(found, member)
-    if form in (Form.REPEAT, Form.LOOKUP):
-        return Refusal(f"{member.node.name} spreads a result beyond the tile that computes it")
-    found.frames.update({value: value for value in member.writes})
     return None
 
 
 def _reduce(found: Outline, member: Member) -> Refusal | None:
     if found.rows is not None and found.rows != member.rows:
         return Refusal(f"{member.node.name} reduces other rows than the kernel's first reduction")
-    if any(found.frames.get(value, _ANCHOR) is not _ANCHOR for value in member.reads):
-        return Refusal(f"{member.node.name} reduces elements of different tiles")
     found.rows = member.rows
     if member.operator.sweeps:
         found.holds_rows = found.ends_rows = True
-    refusal = _keep_frame(found, member)
-    found.computed.update(member.writes)
-    found.frames[member.writes[0]] = _ANCHOR
+    refusal = _compute(found, member)
+    found.anchored.update(member.writes)
     return refusal
 
 
@@ -133,8 +133,8 @@ def _multiply(found: Outline, member: Member) -> Refusal | None:
     if not found.computed.isdisjoint(member.reads):
         return Refusal(f"{member.node.name} loads its operands from global memory, past the vector unit")
     found.cube = member
-    found.computed.update(member.writes)
-    found.frames[member.writes[0]] = _ANCHOR
+    for values in (found.computed, found.results, found.anchored):
+        values.update(member.writes)
     return None
 
 
@@ -142,17 +142,27 @@ def unfinished(kernel: Kernel, found: Outline, stored: Set[Value]) -> Refusal | 
     """Why an outline that could still grow into a kernel is not one as it stands."""
     read = {value for member in found.members for value in member.reads}
     ends = [member for member in found.members if read.isdisjoint(member.writes)]
+    if found.spread and not stored.isdisjoint(_with_ancestors(found.spread, found.members)):
+        return Refusal("it would store a broadcast operand, which every tile computes for itself")
     if (cube := found.cube) is None:
         if len(ends) > 1 and not _connected(kernel, found.members):
             return Refusal("its parts share no tensor, so they have no common loop")
         return None
-    if any(member.writes[0] not in found.frames for member in ends):
+    if any(member.writes[0] not in found.anchored for member in ends):
         return Refusal(f"it has nodes that neither feed nor follow {cube.node.name}")
     if not stored <= found.computed:
         return Refusal(f"the operands of {cube.node.name} cannot be stored on their way to the cube unit")
     if not found.dequantised.keys().isdisjoint(cube.reads) and integer_factors(cube, found.dequantised) is None:
         return Refusal(f"{cube.node.name} runs on integers only if both factors have at most 8 bits")
     return None
+
+
+def _with_ancestors(values: Set[Value], members: Sequence[Member]) -> set[Value]:
+    found = set(values)
+    for member in reversed(members):
+        if not found.isdisjoint(member.writes):
+            found.update(member.reads)
+    return found
 
 
 def factors(cube: Member) -> tuple[Value, Value]:

@@ -108,6 +108,8 @@ def print_table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> None
 def print_tables(studies: dict[str, Study]) -> None:
     overall, operators = [], []
     for name, found in studies.items():
+        shipped = Accuracy.of(predictions(found.calibration.chip, found.samples), found.measured)
+        print(f"{name}, on the kernels that it was fitted to: {shipped}", file=sys.stderr)
         ours, baseline = (Accuracy.of(times, found.measured) for times in (found.predicted, found.roofline))
         priced = f"{found.calibration.priced} of {found.calibration.rows}"
         ranks = f"{spearmanr(found.predicted, found.measured).statistic:.3f}"

@@ -8,7 +8,7 @@ from dataclasses import MISSING, fields
 from pathlib import Path
 from typing import Any
 
-from eqfuse.backends.ascend.chip import Chip, Core, Tuning
+from eqfuse.backends.ascend.chip import Chip, Core, Range, Tuning
 from eqfuse.backends.text import read_text
 from eqfuse.egraph.errors import InputError, unknown_name
 
@@ -20,10 +20,15 @@ _LARGEST = 1e15
 def chip_file_text(chip: Chip) -> str:
     def lines(record: Chip | Tuning) -> list[str]:
         values = {field.name: getattr(record, field.name) for field in fields(record) if field.name != "tuning"}
-        return [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in values.items()]
+        return [f"{key} = {_literal(value)}" for key, value in values.items()]
 
     head = ["# An eqfuse target: pass this file's path as --target.", f"format = {FORMAT}"]
     return "\n".join([*head, "", "[chip]", *lines(chip), "", "[tuning]", *lines(chip.tuning), ""])
+
+
+def _literal(value: object) -> str:
+    # TOML spells these values as JSON does, but also escapes the delete character.
+    return json.dumps(value, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def read_chip_file(path: Path) -> Chip:
@@ -50,14 +55,12 @@ def _table(path: Path, document: Mapping[str, Any], name: str, record: type[Chip
         if key not in table:
             if field.default is MISSING or record is Tuning:
                 raise InputError(f"{path} gives no `{key}` in [{name}]; {_REMEDY}.")
-        elif expected := _fault(table[key], field.type, "range" in field.metadata and not field.metadata["range"].low):
+        elif expected := _fault(table[key], field.type, field.metadata.get("range")):
             raise InputError(f"{path} has `{key} = {table[key]!r}`, which must be {expected}; {_REMEDY}.")
-        elif key in ("weight_hits", "reload_misses", "serial_share") and table[key] > 1:
-            raise InputError(f"{path} has `{key} = {table[key]!r}`, which must be at most 1; {_REMEDY}.")
     return {key: Core(value) if known[key].type is Core else value for key, value in table.items()}
 
 
-def _fault(value: object, kind: object, may_be_zero: bool) -> str | None:
+def _fault(value: object, kind: object, limits: Range | None) -> str | None:
     """What `value` should have been, if it is wrong."""
     if kind is Core:
         return None if value in list(Core) else f"one of {', '.join(Core)}"
@@ -66,6 +69,6 @@ def _fault(value: object, kind: object, may_be_zero: bool) -> str | None:
     if kind is int:
         return None if type(value) is int and 0 < value < _LARGEST else "a positive whole number"
     number = value if isinstance(value, int | float) and not isinstance(value, bool) else math.nan
-    if 1 / _LARGEST < number < _LARGEST or (may_be_zero and 0 <= number < _LARGEST):
-        return None
-    return "a number that is not negative" if may_be_zero else "a positive number"
+    if limits is not None and not limits.low:
+        return None if 0 <= number <= limits.high else f"a number from 0 to {limits.high:g}"
+    return None if 1 / _LARGEST < number < _LARGEST else "a positive number"

@@ -25,7 +25,7 @@ def epilogue(
 ) -> tuple[Effort, Buffers] | Refusal:
     """What the members beside `cube` ask of the vector unit and of UB."""
     stages = absorbed(chip.core, cube, found)
-    if any(stage is Stage.BIAS and not _only_reader(member, found, moved) for member, stage in stages.items()):
+    if any(stage is Stage.BIAS and not _only_reader(member, cube, found, moved) for member, stage in stages.items()):
         stages = absorbed(chip.core, cube, found, with_bias=False)  # L0C never holds the result without its bias
     wanted = set(moved.stored)
     after: list[Member] = []
@@ -37,7 +37,7 @@ def epilogue(
             continue  # it only feeds the cube unit, whose loads do its work
         after.append(member)
         if member in stages:
-            wanted.update(found.frames.keys() & member.reads if stages[member] is not Stage.COMBINE else member.reads)
+            wanted.update(found.anchored.keys() & member.reads if stages[member] is not Stage.COMBINE else member.reads)
         elif member is not cube:
             if chip.core is Core.SEPARATED and (member.kind is Kind.ELEMENTWISE or member.turns):
                 return needs_vector_core(member, cube)
@@ -49,16 +49,15 @@ def epilogue(
     return Effort(cycles, instructions, waste), buffers(after[::-1], moved, {cube, *stages})
 
 
-def _only_reader(bias: Member, found: Outline, moved: Transfers) -> bool:
+def _only_reader(bias: Member, cube: Member, found: Outline, moved: Transfers) -> bool:
     """Whether nothing else sees the product before its bias."""
-    [plain] = [member.writes[0] for member in found.members if member is found.cube]
-    views = {plain}
+    views = {cube.writes[0]}
     for member in found.members:
         if member is not bias and not views.isdisjoint(member.reads):
             if member.kind is not Kind.VIEW:
                 return False
             views.add(member.writes[0])
-    return plain not in moved.stored
+    return cube.writes[0] not in moved.stored
 
 
 def price_product(

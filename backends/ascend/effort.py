@@ -55,7 +55,7 @@ def _work(member: Member) -> float:
         return operator.work + len(reads) - 1
     if operator.commutative:
         return operator.work * max(len(reads) - 1, 1)
-    if member.form is Form.POWER and (exponent := reads[1].const) and exponent.size == 1:
+    if member.form is Form.POWER and (exponent := reads[-1].const) and exponent.size == 1:
         return {2.0: 1, 3.0: 2, 0.5: 2}.get(float(exponent.array().item()), operator.work)
     return max(operator.work, 1)
 

@@ -1,5 +1,7 @@
 """What a cube unit does to its result by itself: the bias in L0C, and FixPipe's stages where it has them."""
 
+from collections.abc import Sequence
+
 from eqfuse.backends.ascend.chip import Core
 from eqfuse.backends.ascend.products import channels
 from eqfuse.backends.members import Member
@@ -32,15 +34,25 @@ def absorbed(core: Core, cube: Member, found: Outline, with_bias: bool = True) -
         elif member.form is Form.SELECT or (member.form is Form.PERMUTE and not member.turns):
             # A strided store. Channels are no longer where the bias and the scale expect them.
             ahead.update(dict.fromkeys(member.writes, left & ~(_BIAS | _SCALE)))
-        elif stage := member.operator.stage.value & left:
-            others = [value for value in member.reads if value is not inside[0]]
-            if stage & _BIAS:
-                stage = _BIAS if others and _channels_of(others[0], member) == channels(cube) else stage & ~_BIAS
-            if stage and found.computed.isdisjoint(others) and (stage == _COMBINE or all(map(_is_vector, others))):
-                stages[member] = Stage(stage)
-                spent = _ACTIVATIONS if stage & _ACTIVATIONS else stage
-                ahead[member.writes[0]] = left & ~(spent | _BIAS | (_SCALE if stage & _ACTIVATIONS else 0))
+        elif stage := _stage(member, left, [value for value in member.reads if value is not inside[0]], cube, found):
+            stages[member] = Stage(stage)
+            spent = _ACTIVATIONS | _SCALE if stage & _ACTIVATIONS else stage
+            ahead[member.writes[0]] = left & ~(spent | _BIAS)
     return stages
+
+
+def _stage(member: Member, left: int, others: Sequence[Value], cube: Member, found: Outline) -> int:
+    """Which of the stages that are `left` can run a member with these `others` as operands, or 0."""
+    stages = member.operator.stage.value & left
+    if not stages or not found.computed.isdisjoint(others):
+        return 0
+    per_channel = all(_is_vector(value) and _channels_of(value, member) == channels(cube) for value in others)
+    if stages & _BIAS and per_channel:
+        return _BIAS
+    if stages & _COMBINE:
+        return _COMBINE
+    scalars = all(value.elements == 1 for value in others)
+    return stages & ~_BIAS if per_channel or scalars or not member.operator.broadcasts else 0
 
 
 def beyond_fixpipe(cube: Member, found: Outline) -> Refusal | None:
@@ -55,9 +67,9 @@ def beyond_fixpipe(cube: Member, found: Outline) -> Refusal | None:
             arithmetic.append(member)
         elif member.form is Form.LOOKUP or member.scrambles:
             return needs_vector_core(member, cube)
-        elif (member.turns or member.form is Form.JOIN) and member.writes[0] in found.frames:
+        elif (member.turns or member.form is Form.JOIN) and member.writes[0] in found.anchored:
             return needs_vector_core(member, cube)  # FixPipe stores its own rows, and nothing else
-    if following := [member for member in arithmetic if member.writes[0] in found.frames]:
+    if following := [member for member in arithmetic if member.writes[0] in found.anchored]:
         stages = absorbed(Core.SEPARATED, cube, found)
         for member in following:
             if member not in stages:

@@ -47,11 +47,25 @@ class _Platform:
         except ValueError:
             number = math.nan
         if not 1 <= number < 1e15:
-            raise InputError(f"{self.path} has `{key}={text}` in [{section}]; make it a positive number.")
+            raise self.fault(section, key, "a positive number")
         return number
 
     def count(self, section: str, key: str, default: int | None = None) -> int:
-        return int(self.number(section, key, default))
+        number = self.number(section, key, default)
+        if number != int(number):
+            raise self.fault(section, key, "a whole number, without separators")
+        return int(number)
+
+    def core(self, default: Core) -> Core:
+        modes = set(self.text("SoCInfo", "cube_vector_combine").lower().replace(",", " ").split())
+        if not modes <= {"fuse", "split"}:
+            raise self.fault("SoCInfo", "cube_vector_combine", "`fuse`, `split` or `fuse,split`")
+        if not modes:
+            return default
+        return Core.COUPLED if "split" not in modes else Core.BOTH if "fuse" in modes else Core.SEPARATED
+
+    def fault(self, section: str, key: str, expected: str) -> InputError:
+        return InputError(f"{self.path} has `{key}={self.text(section, key)}` in [{section}]; make it {expected}.")
 
 
 def read_platform_file(path: Path) -> Chip:
@@ -59,10 +73,11 @@ def read_platform_file(path: Path) -> Chip:
     platform = _Platform(path)
     cores = platform.count("SoCInfo", "cube_core_cnt", 0) or platform.count("SoCInfo", "ai_core_cnt")
     mhz = platform.number("AICoreSpec", "cube_freq")
-    modes = {mode.strip() for mode in platform.text("SoCInfo", "cube_vector_combine").lower().split(",")}
-    core = Core.COUPLED if "split" not in modes else Core.BOTH if "fuse" in modes else Core.SEPARATED
     name = platform.text("version", "SoC_version") or path.stem
-    sibling, related = _sibling(name, platform.text("version", "Short_SoC_version"), core, cores * mhz)
+    related = _related(name, platform.text("version", "Short_SoC_version"))
+    core = platform.core(related[0].core if related else Core.COUPLED)
+    candidates = related or [chip for chip in chips().values() if chip.core is core]
+    sibling = min(candidates, key=lambda chip: abs(chip.cube_cores * chip.mhz - cores * mhz))
     buffers = {"l0a": "l0_a", "l0b": "l0_b", "l0c": "l0_c", "l1": "l1", "ub": "ub"}
     sizes = {ours: platform.count("AICoreSpec", f"{theirs}_size") for ours, theirs in buffers.items()}
     chip = replace(
@@ -98,10 +113,8 @@ def read_platform_file(path: Path) -> Chip:
     )
 
 
-def _sibling(name: str, family: str, core: Core, speed: float) -> tuple[Chip, bool]:
-    """The known chip that is most like the file's, and whether it is of the same family."""
-    related = [chip for chip in chips().values() if chip.name.lower() == name.lower()] or [
+def _related(name: str, family: str) -> list[Chip]:
+    """The known chip of this name, or else those of this family."""
+    return [chip for chip in chips().values() if chip.name.lower() == name.lower()] or [
         chip for known, members in families().items() if known.lower() == family.lower() for chip in members
     ]
-    candidates = related or [chip for chip in chips().values() if chip.core is core]
-    return min(candidates, key=lambda chip: abs(chip.cube_cores * chip.mhz - speed)), bool(related)

@@ -77,7 +77,7 @@ class Ascend:
         if isinstance(found, Refusal):
             if not alone:
                 return found
-            found = Outline(members, set(), {}, {}, set())  # an opaque node: one pass over its tensors
+            found = Outline(members)  # an opaque node: one pass over its tensors
         if all(member.kind is Kind.VIEW for member in members):
             return _no_launch(0.0)
         moved = transfers(kernel, members)

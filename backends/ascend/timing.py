@@ -34,4 +34,5 @@ def overlapped(chip: Chip, busiest: float, total: float, double_buffered: bool) 
 def priced(launch: float, busy: float, pipes: Mapping[str, float], traffic: int, **details: Any) -> Price:
     pipes = {"launch": launch, **pipes}
     details["bound"] = max(pipes, key=pipes.__getitem__)
-    return Price(launch + busy, traffic, pipes, details)
+    # Rounded, so that equal work is an exact tie whatever order it was added up in.
+    return Price(round(launch + busy, 9), traffic, pipes, details)

@@ -52,8 +52,15 @@ _SPELLINGS = {
     "Swish": "Silu",
     "Where": "Select MaskedFill",
 }
+
+
+def _is_priced(operator: Operator) -> bool:
+    """A view launches nothing in our model, and a profile does not record a number of groups."""
+    return operator.kind not in (Kind.OPAQUE, Kind.VIEW) and operator.form is not Form.GROUPS
+
+
 _TYPES = {
-    **{name.lower(): [operator] for name, operator in OPERATORS.items() if operator.kind is not Kind.OPAQUE},
+    **{name.lower(): [operator] for name, operator in OPERATORS.items() if _is_priced(operator)},
     **{
         theirs.lower(): [OPERATORS[name] for name in ours.split()]
         for ours, spellings in _SPELLINGS.items()
@@ -114,6 +121,8 @@ def _chain(draft: _Draft, operators: list[Operator], inputs: list[Tensor], outpu
     if first.name == "Split":
         source = max(inputs, key=lambda tensor: tensor.elements)
         whole = placeholder(source.dtype, source.shape)
+        if later or {len(part.shape) for part in outputs} != {whole.rank}:
+            raise ValueError("the outputs are not parts of the input")
         return [draft.move("Slice", whole, part.shape) for part in outputs]
     result, inputs = outputs[0], list(inputs)
     operands = []
@@ -143,6 +152,10 @@ def _first(draft: _Draft, operator: Operator, inputs: list[Tensor], result: Tens
     if operator.kind is Kind.CUBE:
         return _product(draft, operator, inputs, result)
     if operator.kind is Kind.ELEMENTWISE:
+        if operator.broadcasts and max(tensor.elements for tensor in inputs) > result.elements:
+            raise ValueError("an operand is larger than the result")
+        if operator.broadcasts and math.prod(tensor.elements for tensor in inputs) < result.elements:
+            raise ValueError("the operands cannot broadcast to the result")
         return draft.add(name, [_value(tensor) for tensor in inputs], result.logical, dtype)
     if operator.sweeps:
         axis = -max(len(inputs[1].shape), 1) if form is Form.TRAILING and len(inputs) > 1 else -1
@@ -168,8 +181,6 @@ def _first(draft: _Draft, operator: Operator, inputs: list[Tensor], result: Tens
     if operator.data is None:  # all its inputs are parts, but for an axis
         parts = [tensor for tensor in inputs if len(tensor.shape) == len(result.shape) and tensor.dtype == dtype]
         return draft.add(name, [placeholder(dtype, part.shape) for part in parts], result.shape, dtype)
-    if operator.kind is Kind.VIEW:
-        raise UnpricedError(f"{name} is priced as a view, which launches nothing")
     rank = max(source.rank, len(result.shape))
     before, after = ((1,) * (rank - len(shape)) + shape for shape in (source.sizes, result.shape))
     return draft.move(name, placeholder(dtype, before), after)
@@ -179,7 +190,7 @@ def _product(draft: _Draft, operator: Operator, inputs: list[Tensor], result: Te
     left, right, *others = inputs
     shape, dtype = result.logical, result.dtype
     if operator.form is Form.ATTENTION:
-        if len(left.shape) != 4:
+        if [len(tensor.logical) for tensor in inputs[:3]] != [4, 4, 4]:
             raise UnpricedError("a profile does not record the number of attention heads")
         return draft.add(operator.name, [_value(tensor) for tensor in inputs[:4]], left.shape, dtype)
     if operator.form is Form.CONV:

@@ -4,6 +4,7 @@ import csv
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -146,7 +147,8 @@ def _operator_column(titles: Sequence[str]) -> int | None:
 
 
 def _cell(row: Sequence[str], column: int | None) -> str:
-    return row[column].strip().strip("\"'").strip() if column is not None and column < len(row) else ""
+    text = row[column] if column is not None and column < len(row) else ""
+    return unicodedata.normalize("NFKC", text).strip().strip("\"'").strip()  # as typed with a Chinese input method
 
 
 def _list_cell(row: Sequence[str], column: int | None) -> str | None:

@@ -1,0 +1,47 @@
+import pytest
+from kernel_drafts import Draft, kernel_of, tensor
+from onnx_ir import DataType
+
+from eqfuse.backends.targets import resolve_target
+from eqfuse.egraph.kernels import Price
+from eqfuse.egraph.terms import Refusal
+
+
+def test_nodes_counts_each_native_node_and_forms_no_kernels():
+    target = resolve_target("nodes")
+    relu, view = kernel_of(lambda k: k.Relu(tensor(10))), kernel_of(lambda k: k.Reshape(tensor(10), (2, 5)))
+    assert (target.unit, target.price(relu), target.price(view)) == ("nodes", Price(1, 40), Price(1, 0))
+    assert not target.may_grow(relu)
+    assert isinstance(target.price(kernel_of(lambda k: k.Neg(k.Relu(tensor(10))))), Refusal)
+    relu.nodes[0].native = False
+    assert target.price(relu) == Refusal("the model's opset has no Relu")
+
+
+@pytest.mark.parametrize(
+    ("write", "expected"),
+    [
+        pytest.param(lambda k: k.Relu(tensor(10, dtype=DataType.FLOAT)), 40 + 40, id="types as written"),
+        pytest.param(lambda k: k.Mul(x := tensor(10), k.Sigmoid(x)), 20 + 20, id="an input counts once"),
+        pytest.param(lambda k: k.Add(tensor(4, 10), tensor(10)), 80 + 20 + 80, id="broadcast"),
+        pytest.param(lambda k: (y := k.Relu(tensor(10)), k.Neg(y)), 20 + 40, id="two stores"),
+        pytest.param(lambda k: (y := k.Relu(tensor(10)), k.Reshape(y, (2, 5))), 20 + 20, id="a view is its buffer"),
+        pytest.param(lambda k: k.Flatten(k.Reshape(tensor(10), (2, 5))), 0, id="only views"),
+        pytest.param(lambda k: k.Slice(tensor(100), (0,), (10,)), 20 + 20, id="slice"),
+        pytest.param(lambda k: k.Slice(k.Transpose(tensor(8, 100)), (0,), (1,)), 16 + 16, id="slice of a load"),
+        pytest.param(lambda k: k.Slice(k.Relu(tensor(100)), (0,), (10,)), 200 + 20, id="slice of a result"),
+        pytest.param(lambda k: k.Split(tensor(100), split=(10, 90))[0], 20 + 20, id="a part that is not stored"),
+        pytest.param(lambda k: k.Gather(tensor(1000, 8), tensor(3, dtype=DataType.INT64)), 48 + 24 + 48, id="gather"),
+        pytest.param(lambda k: k.Gather(tensor(2, 8), tensor(9, dtype=DataType.INT64)), 32 + 72 + 144, id="tiny table"),
+        pytest.param(lambda k: k.Expand(tensor(1, 8), (10, 8)), 16 + 160, id="expand"),
+        pytest.param(lambda k: k.Shape(tensor(1000)), 0, id="host"),
+        pytest.param(lambda k: k.Gelu(k.MatMul(tensor(2, 3), tensor(3, 4))), 12 + 24 + 16, id="epilogue"),
+    ],
+)
+def test_traffic_counts_bytes(write, expected):
+    assert resolve_target("traffic").price(kernel_of(write)) == Price(expected, expected)
+
+
+def test_traffic_has_no_capacities():
+    k = Draft()
+    k.Relu(k.Softmax(tensor(10**8)))
+    assert resolve_target("traffic").price(k.kernel()).cost == 4 * 10**8
