@@ -40,7 +40,7 @@ class _Context:
 def emit(source: ir.Model, main: Program, plans: Mapping[Program, Plan], *, as_functions: bool) -> Emitted:
     """The model that runs `plans`: each fused kernel as a function, or all as plain operators."""
     as_functions &= any(_needs_function(kernel) for plan in plans.values() for kernel in plan.kernels)
-    ir_version = max(source.ir_version, emit_functions.FIRST_IR_VERSION * as_functions)
+    ir_version = max(source.ir_version, emit_functions.FIRST_IR_VERSION * bool(as_functions or source.functions))
     graphs = list(source.graphs())
     nodes = [node for graph in graphs for node in graph]
     values = [v for graph in graphs for v in (*graph.inputs, *graph.initializers.values())]
@@ -54,6 +54,8 @@ def emit(source: ir.Model, main: Program, plans: Mapping[Program, Plan], *, as_f
     )
     graph = _GraphWriter(main, context, {}).write()
     graph.opset_imports.update(source.opset_imports)
+    for domain in sorted({node.op.domain for plan in plans.values() for node in plan.nodes} - {""}):
+        graph.opset_imports.setdefault(domain, 1)  # a user's rule may bring in a new one
     functions = [function.clone() for function in source.functions.values()]
     if context.functions is not None:
         graph.opset_imports.setdefault(emit_functions.DOMAIN, 1)

@@ -9,6 +9,7 @@ from eqfuse.egraph import opsets
 from eqfuse.egraph.building import draft_nodes
 from eqfuse.egraph.composites import expand
 from eqfuse.egraph.constants import Constant
+from eqfuse.egraph.foreign_nodes import attributes_of
 from eqfuse.egraph.normal_form import attribute_types
 from eqfuse.egraph.terms import ABSENT, Node, Value
 
@@ -29,6 +30,8 @@ class NodeWriter:
 
     def write(self, node: Node, outputs: Sequence[ir.Value]) -> ir.Node:
         """Write a normal node, in plain operators if the opset lacks it. Gives the node that has `outputs`."""
+        if node.op.operator is None:  # built by a user's rule
+            return self.append(node.op.domain, node.name, node.inputs, attributes_of(node.op), outputs)
         # A copy for an output's name is the one normal node whose input may be of any type.
         spelled = ({}, list(node.inputs)) if node.name == "Identity" else opsets.write(node, self._opset)
         if spelled is not None:

@@ -1,6 +1,6 @@
 """The part of a finished e-graph that its outputs can use, and what each class cannot be computed without."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 
 from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.terms import ABSENT, Node, Value
@@ -9,16 +9,18 @@ from eqfuse.egraph.terms import ABSENT, Node, Value
 class Ancestry:
     """Sets of classes are bit masks: `bit(value)` is a class's own."""
 
-    def __init__(self, graph: EGraph, outputs: Sequence[Value]) -> None:
+    def __init__(self, graph: EGraph, outputs: Sequence[Value], within: Container[Node] | None = None) -> None:
+        """With `within`, the other nodes count as not there."""
         self.graph = graph
+        self._within = within
         self.outputs = frozenset(outputs)
-        reached = _postorder(outputs, lambda value: () if graph.is_given(value) else value.nodes)
+        reached = _postorder(outputs, lambda value: () if graph.is_given(value) else self._nodes_of(value))
         self.position = {value: i for i, value in enumerate(v for v in reached if not graph.is_given(v))}
         self.needs = self._necessities()
         """For each computed class, itself and those that every way to compute it goes through."""
         # A node that needs the class that it computes is in no program. One that merely lies on a cycle may be.
         usable = {
-            value: [node for node in value.nodes if not self.needs_of(node.inputs) & self.bit(value)]
+            value: [node for node in self._nodes_of(value) if not self.needs_of(node.inputs) & self.bit(value)]
             for value in self.position
         }
         live = _postorder(outputs, lambda value: usable.get(value, ()))
@@ -33,6 +35,9 @@ class Ancestry:
     def bit(self, value: Value) -> int:
         return 1 << self.position[value]
 
+    def makers_of(self, value: Value) -> Sequence[Node]:
+        return self.makers.get(value, ())
+
     def needs_of(self, values: Iterable[Value]) -> int:
         mask = 0
         for value in values:
@@ -42,6 +47,9 @@ class Ancestry:
     def useful_outputs(self, node: Node) -> list[Value]:
         return [value for value in dict.fromkeys(node.outputs) if node in self.makers.get(value, ())]
 
+    def _nodes_of(self, value: Value) -> Sequence[Node]:
+        return value.nodes if self._within is None else [node for node in value.nodes if node in self._within]
+
     def _necessities(self) -> dict[Value, int]:
         self.needs = needs = dict.fromkeys(self.position, -1)  # the greatest fixed point, so start from everything
         changed = True
@@ -49,7 +57,7 @@ class Ancestry:
             changed = False
             for value in self.position:
                 common = -1
-                for node in value.nodes:
+                for node in self._nodes_of(value):
                     common &= self.needs_of(node.inputs)
                 common |= self.bit(value)
                 if common != needs[value]:

@@ -51,7 +51,7 @@ class _Program:
 
     def __init__(self, ancestry: Ancestry, cost: Callable[[Node], float], only_if_cheaper: bool) -> None:
         self._ancestry, self._cost, self._only_if_cheaper = ancestry, cost, only_if_cheaper
-        self._maker: dict[Value, Node] = {}
+        self._maker = dict(ancestry.graph.stand_ins)
         for node in ancestry.graph.nodes.values():
             if node.derivation is None:
                 for value in ancestry.useful_outputs(node):

@@ -135,6 +135,10 @@ def unknown(size: int = DEFAULT_HINT) -> Symbolic:
     return Symbolic({(_Atom(f"?{next(_serials)}", max(size, 0)),): 1})
 
 
+def is_unknown(dim: Dim) -> bool:
+    return isinstance(dim, Symbolic) and dim.text.removeprefix("?").isdigit()
+
+
 def hint(dim: Dim) -> int:
     return dim if isinstance(dim, int) else dim.hint
 

@@ -10,11 +10,21 @@ import onnx_ir as ir
 from eqfuse.egraph import constants, dims
 from eqfuse.egraph.constants import Array, Constant
 from eqfuse.egraph.dims import Dim
+from eqfuse.egraph.kernels import Kernel
 from eqfuse.egraph.normal_form import schema
 from eqfuse.egraph.operators import OPERATORS
 from eqfuse.egraph.terms import ABSENT, UNKNOWN, Type, Value
 
 _LARGEST_FOLD = 2**18  # elements
+
+
+def attach_body(call: ir.Node, body: Kernel) -> None:
+    """Keep with a call of a composite function what it stands for, which gives it its types and its price."""
+    call.meta[__name__] = body
+
+
+def body_of(source: ir.Node | None) -> Kernel | None:
+    return source.meta.get(__name__) if source is not None and source.domain else None
 
 
 def declared_type(value: ir.Value) -> Type:
@@ -32,6 +42,8 @@ def declared_type(value: ir.Value) -> Type:
 
 
 def infer_types(source: ir.Node, inputs: Sequence[Value], opsets: Mapping[str, int]) -> list[Type]:
+    if (body := body_of(source)) is not None:
+        return [value.type for value in body.stores]
     general = _ask_onnx(source, inputs, opsets, priced=False)
     symbols = {repr(size): size for value in inputs for size in value.type.shape or ()}
     # A known operator is here because it is a corner case, on which onnx and onnxruntime may well disagree.

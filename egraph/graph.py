@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from eqfuse.egraph import amct, opsets
+from eqfuse.egraph import amct, foreign_nodes, opsets
 from eqfuse.egraph.building import draft_nodes, node_of
 from eqfuse.egraph.composites import expand
 from eqfuse.egraph.dims import Dim, Shape
@@ -20,6 +20,8 @@ class EGraph:
         self.folding = frozenset(folding)
         self.folded: Counter[str] = Counter()  # how many of the model's nodes each folding rule removed
         self.written = InputGraph()
+        self.stand_ins: dict[Value, Node] = {}  # a whole program, where a forced rule has removed the model's nodes
+        self.pinned: set[Node] = set()  # nodes that must stay as they are, so that no rule may match them
         self.values: list[Value] = [ABSENT]  # by id
         self.nodes: dict[int, Node] = {}  # by id; a node that congruence made a duplicate is gone
         self.origins: dict[Dim, tuple[Value, int]] = {}  # the first tensor and axis to have each dynamic size
@@ -179,6 +181,9 @@ class EGraph:
     def _is_writable(self, draft: Node) -> bool:
         if amct.is_integer_layer(draft.name, draft.inputs):
             return False
+        if draft.op.operator is None:
+            draft.native = foreign_nodes.is_writable(draft, self.opset)
+            return draft.native
         draft.native = opsets.write(draft, self.opset) is not None
         if draft.native:
             return True

@@ -65,11 +65,22 @@ class _Settings:
     ir_version: int
     folding: Collection[str]
     sharing: bool
+    pinned: Collection[str]
 
 
-def lift(model: ir.Model, sizes: Mapping[str, int], folding: Collection[str] = (), *, sharing: bool = True) -> Program:
-    """Lift a model whose nodes are sorted. `sizes` has the priced size of each of its `dynamic_dims`."""
-    lifter = _Lifter(model.graph, _Settings(model.opset_imports, model.ir_version, folding, sharing), None)
+def lift(
+    model: ir.Model,
+    sizes: Mapping[str, int],
+    folding: Collection[str] = (),
+    *,
+    sharing: bool = True,
+    pinned: Collection[str] = (),
+) -> Program:
+    """Lift a model whose nodes are sorted. `sizes` has the priced size of each of its `dynamic_dims`.
+
+    The nodes that `pinned` names are neither folded, merged nor rewritten.
+    """
+    lifter = _Lifter(model.graph, _Settings(model.opset_imports, model.ir_version, folding, sharing, pinned), None)
     return lifter.lift(_input_type(value, sizes) for value in model.graph.inputs)
 
 
@@ -164,9 +175,14 @@ class _Lifter:
             results = self._lift_nodes(branch)
         else:
             draft = self._draft(source, inputs)
+            if pinned := source.name in self._settings.pinned:
+                draft = _one_of_a_kind(draft)
             draft.source, draft.sources = source, (source.name or "",)
+            if (body := foreign.body_of(source)) is not None:
+                draft.sources += tuple(name for node in body.nodes for name in node.sources)
             self._program.operators.append(draft)
             results = self._graph.add_node(draft, draft.inputs if draft.op.operator is None else self._operands(draft))
+            self._graph.pinned.update(results[0].nodes if pinned else ())
         for value, result in zip(source.outputs, results, strict=False):
             self._define(value, result)
         return None
@@ -241,6 +257,13 @@ def bodies_of(attrs: Mapping[str, Any]) -> list[Program]:
     """The programs in an op's attributes, in the order in which their captures follow its own inputs."""
     values = [attrs[name] for name in sorted(attrs)]
     return [item for v in values for item in (v if isinstance(v, tuple) else (v,)) if isinstance(item, Program)]
+
+
+def _one_of_a_kind(draft: Node) -> Node:
+    """`draft` as a node that equals no other, and of whose results only the types are known."""
+    op = draft.op
+    unique = Op(op.name, op.attrs, op.outputs, domain=op.domain, opaque=op.operator is None, unique=True)
+    return Node(unique, draft.inputs, tuple(Value(value.type) for value in draft.outputs))
 
 
 def _leaves_half_range(draft: Node) -> bool:

@@ -7,7 +7,7 @@ from functools import cache
 from eqfuse.egraph.binding import Site, match_sites, sites_of
 from eqfuse.egraph.engine import ABSENT_HANDLE, Atom, Engine, Row
 from eqfuse.egraph.graph import EGraph
-from eqfuse.egraph.patterns import Bound, Call, Checked, Head, Pattern, Var, core, variants
+from eqfuse.egraph.patterns import Bound, Call, Checked, Head, InContext, Pattern, Var, core, parts_of, variants
 from eqfuse.egraph.rules import Match, Rule
 from eqfuse.egraph.terms import Node, Value
 
@@ -24,7 +24,7 @@ def _skeletons(pattern: Pattern) -> dict[_Skeleton, list[Pattern]]:
     """The variants of `pattern` by their skeleton."""
     found: dict[_Skeleton, list[Pattern]] = {}
     for variant in variants(pattern):
-        if not isinstance(core(variant), Call):
+        if not all(isinstance(core(part), Call) for part in parts_of(variant)):
             raise TypeError("a rule's pattern must start with an operator")
         found.setdefault(_skeleton(variant), []).append(variant)
     return found
@@ -36,7 +36,7 @@ def _skeleton(variant: Pattern) -> _Skeleton:
 
     def visit(pattern: Pattern) -> str | None:
         variable = None
-        while isinstance(pattern, Checked | Bound):
+        while isinstance(pattern, Checked | Bound | InContext):
             variable = pattern.variable if isinstance(pattern, Bound) else variable
             pattern = pattern.inner
         variable = pattern if isinstance(pattern, Var) and pattern.name else variable
@@ -48,7 +48,8 @@ def _skeleton(variant: Pattern) -> _Skeleton:
             atoms[position] = (pattern.head, name, tuple(map(visit, pattern.operands)))
         return name
 
-    visit(variant)
+    for part in parts_of(variant):
+        visit(part)
     return _Skeleton(tuple(atoms))
 
 
@@ -73,7 +74,7 @@ class Matcher:
         self._inhabited: set[int] = set()
         self._ops: dict[str, tuple[int, list[int]]] = {}  # each op's first number, and the heads that fit it
         self._op_count = 0
-        self._sites: list[tuple[Site, int]] = []  # each with the output that it stands for
+        self._sites: list[Site] = []
         operators = [
             slot + 1
             for skeleton in self._queries
@@ -120,12 +121,11 @@ class Matcher:
                     yield from self._bind(query, row)
 
     def _bind(self, query: _Query, row: Row) -> Iterator[tuple[Rule, Match]]:
-        sites = [self._sites[number][0] for number in row]
+        sites = [self._sites[number] for number in row]
         if all(site.node.id in self._graph.nodes for site in sites):
-            root = sites[0].node.outputs[self._sites[row[0]][1]]
             for rule, patterns in query.uses:
                 for pattern in patterns:
-                    if (match := match_sites(pattern, root, sites)) is not None:
+                    if (match := match_sites(pattern, sites, self._graph.written)) is not None:
                         yield rule, match
 
     def _send(self, node: Node) -> None:
@@ -138,10 +138,12 @@ class Matcher:
         children = [_handle(value) for value in node.inputs]
         for index, value in enumerate(node.outputs):
             self._engine.add_node(value.id, first + index, children)
+            if op.operator is not None and op.operator.commutative and len(children) == 2:
+                self._engine.add_node(value.id, first + index, children[::-1])  # for congruence with its mirror image
             for site in sites_of(node) if heads else []:
                 for head in heads:
                     self._engine.add_site(head, len(self._sites), value.id, children[:: -1 if site.mirrored else 1])
-                self._sites.append((site, index))
+                self._sites.append(Site(node, site.mirrored, index))
 
 
 def _handle(value: Value) -> int:

@@ -1,10 +1,17 @@
 """A target with a memory: kernels that it cannot tell apart, as in repeated layers, are priced once."""
 
+import math
 from collections.abc import Hashable
+from dataclasses import replace
 
+import numpy as np
+
+from eqfuse.egraph.errors import InputError
+from eqfuse.egraph.foreign import body_of
 from eqfuse.egraph.kernels import Kernel, Price, Target
 from eqfuse.egraph.terms import Node, Refusal, Value
 
+_NUMBERS = (int, float, np.integer, np.floating)
 _TINY = 8  # elements of a constant that a target may look at
 
 
@@ -33,8 +40,32 @@ class Pricer:
     def price(self, kernel: Kernel) -> Price | Refusal:
         signature = self._signature(kernel)
         if (answer := self._prices.get(signature)) is None:
-            answer = self._prices[signature] = self.target.price(kernel)
+            body = body_of(kernel.nodes[0].source) if len(kernel.nodes) == 1 else None
+            found = self.target.price(kernel) if body is None else self._composite(body)
+            answer = self._prices[signature] = self._checked(found, kernel)
         return answer
+
+    def _composite(self, body: Kernel) -> Price | Refusal:
+        """A user's composite costs what one kernel would, or, where the target has no such kernel, its nodes' sum."""
+        if self.may_grow(body) and (whole := self.price(body)):
+            return whole
+        cost, traffic = 0.0, 0
+        for node in body.nodes:
+            if isinstance(part := self.price(Kernel.of([node], node.outputs)), Refusal):
+                return part
+            cost, traffic = cost + part.cost, traffic + part.traffic
+        return Price(cost, traffic)
+
+    def _checked(self, answer: object, kernel: Kernel) -> Price | Refusal:
+        """Extraction's proofs hold only for costs that are finite and not negative, and a user's target may err."""
+        if isinstance(answer, Refusal):
+            return answer
+        if isinstance(answer, Price) and isinstance(answer.cost, _NUMBERS) and 0 <= answer.cost < math.inf:
+            return answer if type(answer.cost) in (int, float) else replace(answer, cost=float(answer.cost))
+        raise InputError(
+            f"The target {self.name} priced {'+'.join(kernel.ops)} as {answer!r:.80}; "
+            "return a `Refusal`, or a `Price` whose cost is finite and at least 0."
+        )
 
     def _signature(self, kernel: Kernel) -> Hashable:
         known = self._form_of

@@ -6,9 +6,9 @@
         return Transpose(x, perm=[p[i] for i in q])
 
 The function's name is the rule's, and its docstring's first line describes it. It takes any of the pattern's
-variables by name, and any of `root` (the matched value), `node` (the outermost node) and `graph` (the e-graph). It
-returns the equal value, one for each output of `node`, or None or a `Refusal` to decline. A result of another type
-or shape than `root`, or one that the model's opset cannot write, is declined for it.
+variables by name, and any of `root` (the matched value), `node` (the outermost node), `match` and `graph` (the
+e-graph). It returns the equal value, one for each output of `node` or of a pattern with several, or None or a
+`Refusal` to decline. A result of another type or shape, or one that the model's opset cannot write, is declined for it.
 
 A rule that follows the graph beyond its pattern takes `trail`, a list, and appends the nodes that it rewrites there.
 """
@@ -16,8 +16,9 @@ A rule that follows the graph beyond its pattern takes `trail`, a list, and appe
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
@@ -29,18 +30,54 @@ Axes: TypeAlias = tuple[int, ...]
 Outcome: TypeAlias = Value | Sequence[Value] | Mapping[Value, Value] | Refusal | None
 
 
+def source_names(nodes: Sequence[Node]) -> list[str]:
+    """The model's nodes that a match covers, innermost first."""
+    return list(dict.fromkeys(name for node in reversed(nodes) for name in node.sources))
+
+
 @dataclass(frozen=True)
 class Match:
     root: Value
     nodes: tuple[Node, ...]  # outermost first
     bindings: Mapping[str, Any]
+    other_roots: tuple[Value, ...] = ()  # of a pattern with several outputs
+
+    @property
+    def roots(self) -> tuple[Value, ...]:
+        return (self.root, *self.other_roots)
+
+    @property
+    def names(self) -> list[str]:
+        return source_names(self.nodes)
 
     def __getitem__(self, variable: str) -> Any:
         return self.bindings.get(variable)
 
     def scope(self, graph: object) -> dict[str, Any]:
         """All that a rule's function can ask for by name."""
-        return {"root": self.root, "node": self.nodes[0], "graph": graph, **self.bindings}
+        return {"root": self.root, "node": self.nodes[0], "match": self, "graph": graph, **self.bindings}
+
+
+class Gate(Enum):
+    """What can stop a match."""
+
+    CHECK = "check"
+    BOUNDARY = "boundary"
+    TYPE = "type or shape"
+    OPSET = "opset"
+    TARGET = "target"
+
+
+@dataclass(frozen=True)
+class Refused:
+    rule: str
+    nodes: tuple[Node, ...]
+    gate: Gate
+    reason: str
+
+    @property
+    def names(self) -> list[str]:
+        return source_names(self.nodes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,6 +89,9 @@ class Switch:
     family: str
     enabled: bool = True
     exact: bool = True  # False if it changes results by more than rounding
+    origin: str | None = None  # where a user's rule is defined, as `file:line`; ours have none
+    forced: bool = False  # by `--force`
+    traced: bool = False  # the fate of its matches is recorded, as that of a user's rule always is
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,11 +112,22 @@ class Rule(PatternRule):
     """Adds to the e-graph what a match equals."""
 
     group_by: Var | None = None
+    sealed: bool = False  # refuses a match if a value inside it is read outside
+    once: bool = False  # leaves alone the nodes that it made itself
 
 
 @dataclass(frozen=True, kw_only=True)
 class KernelRule(PatternRule):
     """Offers the nodes of each match as one kernel. Switched off, it keeps them out of every kernel."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Partition(PatternRule):
+    """Makes each match in the input graph a call of a function, which the search then leaves whole."""
+
+    composite: str  # the function's name
+    domain: str
+    attributes: Mapping[str, Any] = field(compare=False)
 
 
 _AnyRule = TypeVar("_AnyRule", bound=Switch)
@@ -95,24 +146,61 @@ class RuleSet:
     def off(self, kind: type[_AnyRule]) -> list[_AnyRule]:
         return [rule for rule in self.known if isinstance(rule, kind) and rule.name not in self.enabled]
 
+    def changed(self, names: Collection[str], **fields: Any) -> RuleSet:
+        """The same, with these fields of the named rules replaced."""
+        return replace(self, known=tuple(replace(r, **fields) if r.name in names else r for r in self.known))
+
 
 def rule(
-    pattern: Pattern, *, group_by: Var | None = None, enabled: bool = True, exact: bool = True
+    pattern: Pattern,
+    *,
+    group_by: Var | None = None,
+    enabled: bool = True,
+    exact: bool = True,
+    sealed: bool = False,
+    once: bool = False,
 ) -> Callable[[Callable[..., Outcome]], Rule]:
     """Make a rule of a function.
+
+    A `sealed` rule refuses a match whose inner values are read outside it. With `once`, a rule leaves alone the nodes
+    that it made. One that is not `exact` may change results: a mismatch is then reported instead of refused.
 
     With `group_by`, the rule is about siblings. It runs once, after the others have saturated. It takes `matches`,
     all the matches that agree on that variable, and returns a mapping from values to their equals.
     """
 
     return lambda function: Rule(
-        **_identity(function), enabled=enabled, exact=exact, pattern=pattern, function=function, group_by=group_by
+        **_identity(function),
+        enabled=enabled,
+        exact=exact,
+        pattern=pattern,
+        function=function,
+        group_by=group_by,
+        sealed=sealed,
+        once=once,
     )
 
 
 def kernel_rule(pattern: Pattern) -> Callable[[Callable[..., bool | Refusal]], KernelRule]:
     """Make a fusion rule of a function, which takes what a rule's does and says whether the match may be a kernel."""
     return lambda function: KernelRule(**_identity(function), pattern=pattern, function=function)
+
+
+def composite(
+    pattern: Pattern, *, name: str | None = None, domain: str = "composite", attributes: Mapping[str, Any] | None = None
+) -> Callable[[Callable[..., bool | Refusal | Mapping[str, Any]]], Partition]:
+    """Make a partitioning rule of a function, which says whether a match becomes a call of the function `name`.
+
+    The call carries `attributes`. Instead of True, the function may return more of them for this match.
+    """
+    return lambda function: Partition(
+        **_identity(function),
+        pattern=pattern,
+        function=function,
+        composite=name or function.__name__,
+        domain=domain,
+        attributes=attributes or {},
+    )
 
 
 def _identity(function: Callable[..., Any]) -> dict[str, Any]:

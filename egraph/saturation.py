@@ -6,10 +6,15 @@ from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 
+from onnx_ir import DataType
+
+from eqfuse.egraph import dims, precedence
+from eqfuse.egraph.binding import escape
+from eqfuse.egraph.building import draft_nodes
 from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.matching import Matcher
-from eqfuse.egraph.rules import Match, Outcome, Rule
-from eqfuse.egraph.terms import Derivation, Node, Refusal, Value
+from eqfuse.egraph.rules import Gate, Match, Outcome, Refused, Rule
+from eqfuse.egraph.terms import Derivation, Node, Refusal, Type, Value
 
 
 class Stop(Enum):
@@ -56,6 +61,8 @@ class Saturation:
     banned: Collection[str] = ()
     matched: Counter[str] = field(default_factory=Counter)  # how often each rule gave an equal value
     applied: list[tuple[Derivation, Value]] = field(default_factory=list)  # each one that taught something
+    replacements: list[Application] = field(default_factory=list)  # each one of a user's, forced or traced rule
+    refused: list[Refused] = field(default_factory=list)  # each match that such a rule did not replace
     log: list[Application] = field(default_factory=list)  # each one that built nodes, new or not
 
     @property
@@ -67,8 +74,29 @@ class Saturation:
 def saturate(graph: EGraph, rules: Sequence[Rule], budget: Budget | None = None) -> Saturation:
     """Add to `graph` all that `rules` derive. Budgets are checked at each match, as one round can grow it 30-fold."""
     budget = budget or Budget.for_graph(graph)
+    run = Saturation()
+    forced = [rule for rule in rules if rule.forced]
+    if forced:  # alone at first, so that no other rule finds a way around what they replace
+        _run_rounds(graph, forced, budget, run)
+        precedence.retire(graph, _rivals(graph, run, forced))
+        graph.adopt_readers({node: None for node in graph.stand_ins.values() if node.derivation})
+        graph.fresh[:] = graph.nodes.values()
+    _run_rounds(graph, rules, budget, run)
+    if forced:
+        precedence.retire(graph, _rivals(graph, run, forced))
+    for node in _rivals(graph, run, [rule for rule in rules if rule.origin]):
+        node.outranked = True
+    return run
+
+
+def _rivals(graph: EGraph, run: Saturation, rules: Sequence[Rule]) -> set[Node]:
+    names = {rule.name for rule in rules}
+    settled = (application.settled(graph) for application in run.replacements if application.rule in names)
+    return precedence.rivals((application.matched, application.built, application.roots) for application in settled)
+
+
+def _run_rounds(graph: EGraph, rules: Sequence[Rule], budget: Budget, run: Saturation) -> None:
     matcher = Matcher(graph, rules, budget.matches)
-    run = Saturation(banned=matcher.banned)
     waiting: list[tuple[Rule, Match]] | None = []  # matches of rules about siblings, until those have run
     matcher.close()
     while run.stop is Stop.SATURATED:
@@ -90,7 +118,7 @@ def saturate(graph: EGraph, rules: Sequence[Rule], budget: Budget | None = None)
             _apply_to_siblings(graph, waiting, run)
             waiting = None
         matcher.close()
-    return run
+    run.banned = {*run.banned, *matcher.banned}
 
 
 def _exhausted(graph: EGraph, budget: Budget) -> Stop | None:
@@ -100,14 +128,32 @@ def _exhausted(graph: EGraph, budget: Budget) -> Stop | None:
 
 
 def _apply(graph: EGraph, rule: Rule, match: Match, run: Saturation) -> None:
+    if rule.once and any(node.derivation and node.derivation.rule == rule.name for node in match.nodes):
+        return None
+    if rule.sealed and (leak := escape(match, graph.written)) is not None:
+        return _refuse(run, rule, match.nodes, Gate.BOUNDARY, leak.reason)
     trail: list[Node] = []
     outcome: Outcome = rule.call({"trail": trail, **match.scope(graph)})
-    if isinstance(outcome, Value):
-        outcome = {match.root: outcome}
-    elif isinstance(outcome, Sequence):
-        outcome = dict(zip(match.nodes[0].outputs, outcome, strict=True))
-    if outcome and not isinstance(outcome, Refusal):
-        _equate(graph, outcome, Derivation(rule.name, (*match.nodes, *trail)), run)
+    if not outcome or isinstance(outcome, Refusal):
+        return _refuse(run, rule, match.nodes, Gate.CHECK, declined(outcome))
+    if not isinstance(outcome, Mapping):
+        results = [outcome] if isinstance(outcome, Value) else outcome
+        roots = match.roots if match.other_roots or len(results) == 1 else match.nodes[0].outputs
+        if len(results) != len(roots):
+            reason = f"the match has {len(roots)} outputs, and the replacement {len(results)}"
+            return _refuse(run, rule, match.nodes, Gate.BOUNDARY, reason)
+        outcome = dict(zip(roots, results, strict=True))
+    return _equate(graph, rule, outcome, (*match.nodes, *trail), run)
+
+
+def declined(outcome: object) -> str:
+    """Why a rule's function said no."""
+    return outcome.reason if isinstance(outcome, Refusal) else f"its function returned {outcome}"
+
+
+def _refuse(run: Saturation, rule: Rule, nodes: tuple[Node, ...], gate: Gate, reason: str) -> None:
+    if rule.origin or rule.forced or rule.traced:
+        run.refused.append(Refused(rule.name, nodes, gate, reason))
 
 
 def _apply_to_siblings(graph: EGraph, matches: Iterable[tuple[Rule, Match]], run: Saturation) -> None:
@@ -121,23 +167,47 @@ def _apply_to_siblings(graph: EGraph, matches: Iterable[tuple[Rule, Match]], run
         outcome = rule.call({"matches": group, "graph": graph})
         if outcome and isinstance(outcome, Mapping):
             nodes = dict.fromkeys(node for match in group if match.root in outcome for node in match.nodes)
-            _equate(graph, outcome, Derivation(rule.name, tuple(nodes)), run)
+            _equate(graph, rule, outcome, tuple(nodes), run)
+        else:
+            _refuse(run, rule, tuple(node for match in group for node in match.nodes), Gate.CHECK, declined(outcome))
 
 
-def _equate(graph: EGraph, equal: Mapping[Value, Value], derivation: Derivation, run: Saturation) -> None:
-    if any(old.type != new.type for old, new in equal.items()):
-        return
+def _equate(graph: EGraph, rule: Rule, equal: Mapping[Value, Value], nodes: tuple[Node, ...], run: Saturation) -> None:
+    if graph.pinned and not graph.pinned.isdisjoint([*nodes, *(node for old in equal for node in old.nodes)]):
+        return _refuse(run, rule, nodes, Gate.BOUNDARY, "it would rewrite a node that has to stay as it is")
+    for old, new in equal.items():
+        if old.type != new.type and not (rule.origin and nodes[0].op.operator is None and _may_be(old.type, new.type)):
+            reason = f"the replacement is {new.type}, and what it replaces is {old.type}"
+            return _refuse(run, rule, nodes, Gate.TYPE, reason)
+    derivation = Derivation(rule.name, nodes)
     size = len(graph.nodes)
     built: list[Node] = []
     classes = graph.add_terms(list(equal.values()), derivation, built)
     if classes is None:
-        return
+        lacking = [draft.name for draft in draft_nodes(equal.values()) if not draft.native] or ["the replacement"]
+        return _refuse(run, rule, nodes, Gate.OPSET, f"opset {graph.opset} cannot write {lacking[-1]} in this form")
+    if rule.origin or rule.forced or rule.traced:
+        run.replacements.append(Application(rule.name, nodes, tuple(built), tuple(equal)))
+        for old, new in equal.items():  # of an operator that we do not know, the rule may know more
+            known = graph.find(old)
+            known.type, known.sizes = new.type, new.sizes
     if built:
         run.log.append(Application(derivation.rule, derivation.matched, tuple(built), tuple(equal)))
     run.matched[derivation.rule] += 1
     merged = [graph.union(old, new) for old, new in zip(equal, classes, strict=True)]
     if any(merged) or len(graph.nodes) > size:
         run.applied.append((derivation, classes[0]))
+    return None
+
+
+def _may_be(vague: Type, exact: Type) -> bool:
+    """Whether `exact` agrees with all that is known of an opaque operator's result."""
+    if vague.container is not None or vague.dtype not in (exact.dtype, DataType.UNDEFINED):
+        return False
+    if vague.shape is None or exact.shape is None:
+        return vague.shape is None
+    pairs = zip(vague.shape, exact.shape, strict=False)
+    return len(vague.shape) == len(exact.shape) and all(a == b or dims.is_unknown(a) for a, b in pairs)
 
 
 def derivations_behind(

@@ -126,7 +126,7 @@ class Derivation:
 
 
 class Node:
-    __slots__ = ("derivation", "id", "inputs", "native", "op", "outputs", "source", "sources")
+    __slots__ = ("derivation", "id", "inputs", "native", "op", "outputs", "outranked", "source", "sources")
 
     def __init__(self, op: Op, inputs: tuple[Value, ...], outputs: tuple[Value, ...]) -> None:
         self.op = op
@@ -137,6 +137,7 @@ class Node:
         self.source: ir.Node | None = None  # the model's node, if it is one
         self.sources: tuple[str, ...] = ()  # names of the model's nodes that it stands for
         self.derivation: Derivation | None = None  # the rule that made it, if one did
+        self.outranked = False  # whether a user's replacement computes the same, and so wins a tie
 
     def __repr__(self) -> str:
         return f"{self.op}({', '.join(map(repr, self.inputs))})"

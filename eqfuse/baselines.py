@@ -5,16 +5,23 @@ from collections.abc import Sequence
 from eqfuse import defaults
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.rules import FOLDING, Rule, RuleSet
+from eqfuse.extract.strategies.autofuse import AutoFuse
 from eqfuse.extract.strategies.protocol import Strategy, Untouched, rewrites_of
+from eqfuse.extract.strategies.tvm import Tvm
+from eqfuse.extract.strategies.xla import Xla
+from eqfuse.plugins import UserStrategy
 from eqfuse.rewrites.atc.passes import Pass
 from eqfuse.rewrites.atc.strategy import Atc
+from eqfuse.user_files import is_reference
 
+_RECOGNISING = ("activations", "softmax", "norms", "rotary", "attention")
 SEARCHES = ("optimal", "greedy")  # the strategies that extract from the whole e-graph
 
 
 def built_in(rules: RuleSet) -> tuple[Strategy, ...]:
     """The baselines that fuse. Each is a `--strategy` (list it in `defaults.STRATEGIES`) and seeds every search."""
-    return (Atc(rules),) if any(isinstance(rule, Pass) for rule in rules.known) else ()
+    atc = [Atc(rules)] if any(isinstance(rule, Pass) for rule in rules.known) else []
+    return *atc, AutoFuse(), Tvm(), Xla()
 
 
 def resolve_strategy(strategy: str | Strategy, baselines: Sequence[Strategy]) -> Strategy | str:
@@ -23,6 +30,8 @@ def resolve_strategy(strategy: str | Strategy, baselines: Sequence[Strategy]) ->
         if isinstance(strategy, type) or not isinstance(strategy, Strategy):
             raise InputError(f"{strategy!r} is not a strategy; pass a name, or an object with `name` and `groups`.")
         return strategy
+    if is_reference(strategy):
+        return UserStrategy(strategy)
     name = strategy.strip().lower()
     if name in SEARCHES:
         return name
@@ -45,13 +54,18 @@ def rules_for(strategy: Strategy, rules: RuleSet) -> RuleSet:
         if name not in known:
             raise unknown_name("rule", name, known, f"correct the `rewrites` of the strategy {strategy.name}")
     rewrites = [rule for rule in rules.known if isinstance(rule, Rule) or rule in FOLDING]
-    dropped = {rule.name for rule in rewrites if rule.name not in names and rule.family not in names}
+    dropped = {rule.name for rule in rewrites if not (rule.name in names or rule.family in names or rule.forced)}
     return RuleSet(rules.known, rules.enabled - dropped)
 
 
+def _turn(rule: Rule) -> tuple[bool, bool]:
+    """Users' rules first, then recognition, as any other rule may take a piece of what it would match."""
+    return not rule.origin, rule.family not in _RECOGNISING
+
+
 def rewrite_order(names: Sequence[str] | None, rules: RuleSet) -> list[str]:
-    """The rules that these names of rules and families stand for; for None, the whole library in its own order."""
+    """The rules that these names of rules and families stand for; for None, the whole library."""
     enabled = rules.on(Rule)
     if names is None:
-        return [rule.name for rule in enabled]
+        return [rule.name for rule in sorted(enabled, key=_turn)]
     return [rule.name for name in names for rule in enabled if name in (rule.name, rule.family)]

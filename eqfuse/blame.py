@@ -1,12 +1,31 @@
 """From a tensor that verification found to differ, to the rules responsible."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 
 from eqfuse.backends.emit import Emitted
-from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_SHAPES
+from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_SHAPES, Rule
 from eqfuse.egraph.saturation import derivations_behind
 from eqfuse.egraph.terms import Node
+from eqfuse.run import Run, search_once
 from eqfuse.search import Outcome
+
+
+def users_responsible(run: Run, differs: Callable[[Emitted], bool]) -> list[Rule]:
+    """The users' rules behind a mismatch, by searching again without them: one false equality can spread anywhere."""
+    rules = run.settings.rules
+    applied = [
+        r for r in rules.on(Rule) if r.origin and any(found.saturation.matched[r.name] for found in run.outcomes)
+    ]
+
+    def differs_with(kept: Collection[Rule]) -> bool:
+        enabled = rules.enabled - {rule.name for rule in applied if rule not in kept}
+        trial = search_once(run.original, replace(run.settings, rules=replace(rules, enabled=enabled)))
+        return differs(trial.emit(as_functions=False))
+
+    if not applied or differs_with([]):
+        return []
+    return [rule for rule in applied if len(applied) > 1 and differs_with([rule])] or applied
 
 
 def rules_responsible(tensor: str | None, outcomes: Sequence[Outcome], emitted: Emitted) -> list[str]:

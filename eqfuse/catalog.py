@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from eqfuse.backends.targets import TargetRow, list_targets
 from eqfuse.egraph.rules import Switch
+from eqfuse.passes import Passes, load_passes, rules_of
+from eqfuse.plugins import installed_targets
 from eqfuse.rewrites import library
 from eqfuse.rewrites.atc.passes import Pass
 
@@ -16,9 +18,10 @@ class RuleRow:
     enabled: bool  # by default
 
 
-def rules() -> list[RuleRow]:
-    """Every rule, family by family."""
-    return [RuleRow(rule.name, rule.family, _described(rule), rule.enabled) for rule in library.ALL]
+def rules(*, passes: Passes = None) -> list[RuleRow]:
+    """Every rule, family by family, users' first."""
+    known = library.known_with(rules_of(load_passes(passes)))
+    return [RuleRow(rule.name, rule.family, _described(rule), rule.enabled) for rule in known]
 
 
 def _described(rule: Switch) -> str:
@@ -27,4 +30,4 @@ def _described(rule: Switch) -> str:
 
 def targets() -> list[TargetRow]:
     """Every target that has a name."""
-    return list_targets()
+    return [*list_targets(), *installed_targets()]

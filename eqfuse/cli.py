@@ -17,7 +17,7 @@ from typer import Argument, Option
 import eqfuse
 from eqfuse import defaults
 from eqfuse.egraph.errors import EqfuseError, EqfuseWarning, InputError
-from eqfuse.flags import InputShape, searching
+from eqfuse.flags import InputShape, Passes, searching
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -46,7 +46,7 @@ def optimize(
     output: Annotated[Path | None, Option("--output", "-o", help="Write the optimized model here.")] = None,
     target: Annotated[str, Option(help="A name from `eqfuse targets`, or an .ini or .toml file.")] = defaults.TARGET,
     strategy: Annotated[str, Option(help=f"One of {', '.join(defaults.STRATEGIES)}.")] = "optimal",
-    emit: Annotated[str, Option(help="functions: a local function for each fused kernel; flat: none.")] = "functions",
+    emit: Annotated[str, Option(help="functions: one for each kernel; flat: none; atc: what ATC takes.")] = "functions",
     inputs: Inputs = None,
     verify: Annotated[bool, Option(help="Compare the result with the original in onnxruntime.")] = True,
     report: Annotated[Path | None, Option(metavar="R.json", help="Write the full report here.")] = None,
@@ -86,6 +86,32 @@ def verify(
     print(f"verified: the largest difference is {verdict.max_error:.1e}")
 
 
+@app.command(context_settings={"ignore_unknown_options": True})
+def atc(
+    command: Annotated[list[str] | None, Argument(metavar="ATC_FLAGS...", help="An atc or pyatc command line.")] = None,
+    dim: Annotated[list[str] | None, Option(metavar="NAME=SIZE", help="Price a dynamic dimension at a size.")] = None,
+    time_limit: Annotated[float, Option(metavar="SECONDS", help="Then take the best plan yet.")] = defaults.TIME_LIMIT,
+    inputs: Inputs = None,
+    verify: Annotated[bool, Option(help="Compare the result with the original in onnxruntime.")] = True,
+    report: Annotated[Path | None, Option(metavar="R.json", help="Write the full report here.")] = None,
+) -> None:
+    """Optimize the model of an atc command, and print the command to run on the result.
+
+    As in: eqfuse atc --model=M.onnx --framework=5 --soc_version=Ascend310P3 --output=O. That writes O.onnx and
+    O.fusion_switch.cfg, but no .om file. ATC's other flags are carried over.
+    """
+    from eqfuse.shapes import parse_dims
+    from eqfuse.summary import summarise
+
+    with _progress():
+        result = eqfuse.atc(
+            command or [], dim=parse_dims(dim or []), time_limit=time_limit, inputs=inputs, verify=verify, report=report
+        )
+    section = result.report["atc"]
+    print(summarise(result.report, Path(section["model"])))
+    print(f"\neqfuse does not write an .om file. To compile one, run:\n{section['command']}")
+
+
 @app.command()
 def calibrate(
     profile: Annotated[Path, Argument(help="An op_summary or kernel_details CSV from msprof.", readable=False)],
@@ -98,9 +124,10 @@ def calibrate(
 
 
 @app.command()
-def rules() -> None:
+def rules(passes: Passes = None) -> None:
     """List the rules that --enable and --disable can name."""
-    rows = [(r.name, r.family, r.description + " (off by default)" * (not r.enabled)) for r in eqfuse.rules()]
+    known = eqfuse.rules(passes=passes)
+    rows = [(r.name, r.family, r.description + " (off by default)" * (not r.enabled)) for r in known]
     _print_table(["rule", "family", "description"], rows)
 
 

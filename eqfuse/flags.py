@@ -10,6 +10,7 @@ from typer import Option
 from eqfuse import defaults
 
 InputShape = Annotated[str | None, Option(metavar="SHAPES", help='Fix input shapes, as in "x:1,3,224,224;y:1,128".')]
+Passes = Annotated[list[str] | None, Option(metavar="PATH", help="Load your own rules from a .py file or a folder.")]
 
 
 def _search_options(
@@ -22,6 +23,8 @@ def _search_options(
     fusion_switch_file: Annotated[
         str | None, Option(metavar="FILE", help="Switch ATC's passes by its switch file, or by preset:accuracy.")
     ] = None,
+    force: Annotated[list[str] | None, Option(metavar="RULE", help="Apply a rule whatever it costs.")] = None,
+    passes: Passes = None,
     rewrites: Annotated[bool, Option(help="Rewrite the graph as well as fusing it.")] = True,
     precision: Annotated[str, Option(help="fp16 prices fp32 as ATC runs it; keep, as it is written.")] = "fp16",
     opset: Annotated[int | None, Option(metavar="N", help="Upgrade the model to this opset first.")] = None,

@@ -8,7 +8,7 @@ from typing import TypeAlias, Unpack
 
 from eqfuse import defaults, shapes
 from eqfuse.backends.emit import Emitted
-from eqfuse.blame import rules_responsible
+from eqfuse.blame import rules_responsible, users_responsible
 from eqfuse.egraph.constants import Array
 from eqfuse.egraph.errors import InputError, VerificationError
 from eqfuse.egraph.kernels import Target
@@ -42,16 +42,23 @@ def optimize(
     something else than the original; nothing is written in either case.
     """
     emit = choice("emit mode", emit, defaults.EMIT_MODES)
-    settings = resolve(target, strategy, **options)
     check_destinations(model, output, report, dump_egraph)
-    run = run_search(model, settings)
-    with run.clock.phase("emit"):
-        emitted = run.emit(as_functions=emit == "functions")
+    if emit == "atc":
+        from eqfuse.deployment.emitting import deploy, with_switches
+
+        deployment = deploy(model, target, strategy, options)
+        run, emitted = deployment.run, deployment.emitted
+    else:
+        run = run_search(model, resolve(target, strategy, **options))
+        with run.clock.phase("emit"):
+            emitted = run.emit(as_functions=emit == "functions")
     verdict = Verdict("unverified", "Verification was switched off.")
     if verify:
         with run.clock.phase("verify"):
             verdict = verified(run, emitted, inputs)
     result = Result(run.main.plan, build_report(run, emitted, verdict), emitted.model, run.original)
+    if emit == "atc":
+        result = with_switches(result, deployment, output, model, options.get("fusion_switch_file"))
     if output is not None:
         result.save(output)
     if report is not None:
@@ -98,8 +105,14 @@ def verified(run: Run, emitted: Emitted, inputs: Feed | None) -> Verdict:
         flat = run.emit(as_functions=False)
         if (closer := compare(run.original, flat.model, inputs=inputs, dims=run.sizes)).status == "mismatch":
             verdict, emitted = closer, flat
-    suspects = rules_responsible(verdict.tensor, run.outcomes, emitted)
-    remedy = f"the rule responsible is {' or '.join(suspects)}, so try --disable {','.join(suspects)}"
+
+    def differs(trial: Emitted) -> bool:
+        return compare(run.original, trial.model, inputs=inputs, dims=run.sizes).status == "mismatch"
+
+    users = users_responsible(run, differs)
+    suspects = [rule.name for rule in users] or rules_responsible(verdict.tensor, run.outcomes, emitted)
+    named = " and ".join(f"{rule.name} ({rule.origin})" for rule in users) or " or ".join(suspects)
+    remedy = f"the rule responsible is {named}, so try --disable {','.join(suspects)}"
     raise VerificationError(
         f"The optimized model differs from the original, so nothing was written: {verdict.reason.rstrip('.')}; "
         f"{remedy if suspects else 'no rewrite is involved, so try --emit flat or --strategy none'}."

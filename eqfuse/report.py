@@ -1,8 +1,8 @@
 """The report of one optimization, as JSON values. `docs/report.md` describes each key."""
 
-from collections import Counter
 from typing import Any
 
+from eqfuse import rule_report
 from eqfuse.backends.emit import Emitted
 from eqfuse.egraph.kernels import Plan, Step
 from eqfuse.egraph.operators import Kind
@@ -20,8 +20,8 @@ SCHEMA = 1
 def build_report(run: Run, emitted: Emitted, verdict: Verdict) -> dict[str, Any]:
     outcomes, target = run.outcomes, run.settings.target
     main, *bodies = outcomes
-    matched = sum((outcome.rules_matched() for outcome in outcomes), Counter[str]())
-    used = sum((outcome.rules_used() for outcome in outcomes), Counter[str]())
+    matched = sum((outcome.rules_matched() for outcome in outcomes), run.partitioned.counts)
+    used = sum((outcome.rules_used() for outcome in outcomes), run.partitioned.counts)
     for atc_pass, times in pass_counts(run).items():
         matched[atc_pass.name], used[atc_pass.name] = times
     return {
@@ -63,8 +63,10 @@ def build_report(run: Run, emitted: Emitted, verdict: Verdict) -> dict[str, Any]
         "rules": {
             rule.name: {"matched": max(matched[rule.name], used[rule.name]), "used": used[rule.name]}
             for rule in run.settings.rules.known
-            if matched[rule.name] or used[rule.name]
+            if matched[rule.name] or used[rule.name] or rule.origin
         },
+        "user_rules": rule_report.user_rules(run),
+        "forced": rule_report.forcing(run),
         "seconds": {phase: round(taken, 4) for phase, taken in run.clock.seconds.items()},
     }
 

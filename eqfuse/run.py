@@ -4,16 +4,19 @@ import math
 import time
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
 from eqfuse import shapes
 from eqfuse.backends.emit import Emitted, emit
+from eqfuse.constraints import with_forced_kernels
 from eqfuse.egraph.errors import EqfuseWarning
 from eqfuse.egraph.lifting import lift
+from eqfuse.egraph.rules import KernelRule, Partition
 from eqfuse.files import load_model
 from eqfuse.inlining import inline_functions, name_nodes
+from eqfuse.partitioning import Partitioned, apply_partitions
 from eqfuse.rewrites.atc.selection import depthwise_objections
 from eqfuse.search import Clock, Outcome, search_all
 from eqfuse.settings import ModelSource, Settings
@@ -27,11 +30,18 @@ class Run:
     sizes: Mapping[str, int]  # of the dynamic dimensions, as priced
     outcomes: list[Outcome]  # of the main graph, then of the bodies of its If, Loop and Scan nodes
     clock: Clock
+    partitioned: Partitioned
     warnings: tuple[str, ...] = ()
+    unforced_cost: float | None = None  # what `cost` would be without `--force`
 
     @property
     def main(self) -> Outcome:
         return self.outcomes[0]
+
+    @property
+    def cost(self) -> float:
+        """Of the main graph, and of one run of each body."""
+        return sum(outcome.plan.cost for outcome in self.outcomes)
 
     def emit(self, *, as_functions: bool) -> Emitted:
         plans = {outcome.program: outcome.plan for outcome in self.outcomes}
@@ -39,22 +49,39 @@ class Run:
 
 
 def run_search(model: ModelSource, settings: Settings) -> Run:
+    """With forced rules the model is searched twice, to learn what they cost."""
+    run = search_once(model, settings)
+    for note in run.warnings:
+        warnings.warn(note, EqfuseWarning, stacklevel=3)
+    if forced := [rule.name for rule in settings.rules.known if rule.forced]:
+        with run.clock.phase("search without force"):
+            free = search_once(model, replace(settings, rules=settings.rules.changed(forced, forced=False)))
+        run = replace(run, unforced_cost=free.cost)
+    return run
+
+
+def search_once(model: ModelSource, settings: Settings) -> Run:
     clock = Clock()
     with clock.phase("load"):
         original = load_model(model)
         shapes.fix_input_shapes(original, settings.input_shapes)
-        working = _prepared(original, settings.opset)
+        partitions = settings.rules.on(Partition)
+        working = _prepared(load_model(original) if partitions else original, settings.opset)
         sizes = shapes.priced_sizes(working, settings.dims)
     if math.isfinite(settings.time_limit):
         clock.deadline = time.monotonic() + settings.time_limit
     with clock.phase("lift"):
-        program = lift(working, sizes, settings.rules.enabled, sharing=settings.strategy != "none")
+        partitioned = apply_partitions(working, partitions, sizes)
+        sharing = settings.strategy != "none"
+        program = lift(working, sizes, settings.rules.enabled, sharing=sharing, pinned=settings.pinned)
         if settings.input_shapes:
             shapes.state_output_sizes(program)
     notes = (*settings.warnings, *depthwise_objections(settings.rules, program.operators))
-    for note in notes:
-        warnings.warn(note, EqfuseWarning, stacklevel=3)
-    return Run(settings, original, working, sizes, search_all(program, settings, clock), clock, notes)
+    outcomes = search_all(program, settings, clock)
+    if kernels := [rule for rule in settings.rules.on(KernelRule) if rule.forced]:
+        with clock.phase("extract"):
+            outcomes = [with_forced_kernels(found, kernels, settings.strategy, clock.deadline) for found in outcomes]
+    return Run(settings, original, working, sizes, outcomes, clock, partitioned, notes)
 
 
 def _prepared(original: ir.Model, opset: int | None) -> ir.Model:

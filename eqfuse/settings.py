@@ -15,8 +15,10 @@ from eqfuse.baselines import built_in, resolve_strategy, rules_for
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Target
 from eqfuse.egraph.pricing import Pricer
-from eqfuse.egraph.rules import RuleSet
-from eqfuse.extract.strategies.protocol import Strategy
+from eqfuse.egraph.rules import KernelRule, RuleSet
+from eqfuse.extract.strategies.protocol import Strategy, rewrites_of
+from eqfuse.passes import Passes, load_passes, rules_of
+from eqfuse.plugins import from_file
 from eqfuse.rewrites import library
 from eqfuse.rewrites.atc.selection import without_passes
 from eqfuse.rewrites.atc.strategy import Atc
@@ -36,6 +38,8 @@ class SearchOptions(TypedDict, total=False):
     time_limit: float
     enable: Collection[str]
     disable: Collection[str]
+    force: Collection[str]
+    passes: Passes
     fusion_switch_file: SwitchSource | None
     rewrites: bool
     precision: str
@@ -54,6 +58,7 @@ class Settings:
     time_limit: float
     opset: int | None
     warnings: tuple[str, ...] = ()
+    pinned: frozenset[str] = frozenset()  # names of the nodes that no rule may touch
 
     def as_atc(self) -> "Settings":
         """The same, with only the kernels that ATC's passes form. ATC computes nothing twice."""
@@ -70,14 +75,17 @@ def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpa
     if not time_limit >= 0:
         raise InputError(f"The time limit cannot be {time_limit}; give a number of seconds, or inf.")
     enable, disable = listed(options.get("enable", ())), listed(options.get("disable", ()))
-    rules = library.select(enable, disable, rewrites=options.get("rewrites", True))
-    priced_by = resolve_target(target, precision=options.get("precision", "fp16"))
+    users, force = rules_of(load_passes(options.get("passes"))), listed(options.get("force", ()))
+    rules = library.select(enable, disable, rewrites=options.get("rewrites", True), users=users, force=force)
+    priced_by = resolve_target(from_file(target), precision=options.get("precision", "fp16"))
     switching = switch(rules, priced_by, options.get("fusion_switch_file"), disable)
     rules = switching.rules
     baselines = built_in(rules)
     chosen = resolve_strategy(strategy, baselines)
-    if not isinstance(chosen, str | Atc):
+    if not isinstance(chosen, str | Atc) and rewrites_of(chosen) is not None:  # the whole library includes the passes
         rules = without_passes(rules)
+    if not isinstance(chosen, str) and (kernels := [rule.name for rule in rules.on(KernelRule) if rule.forced]):
+        raise InputError(f"The strategy {chosen.name} picks its own kernels; drop it or --force {kernels[0]}.")
     return Settings(
         target=Pricer(switching.limit(priced_by, emulated=isinstance(chosen, Atc))),
         strategy=chosen if isinstance(chosen, str) else chosen.name,

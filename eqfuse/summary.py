@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from eqfuse.deployment.summary import rows_of
+
 _LABEL = 16
 _EMULATION = "atc: an emulation of ATC's passes, not checked against a real ATC"
 
@@ -27,11 +29,21 @@ def summarise(report: Mapping[str, Any], output: Path | None) -> str:
         "verified": _verification(report["verification"]),
         "rules used": " ".join(used) or "none",
     }
+    if forced := report["forced"]:
+        extra, free = (_amount(forced[key], unit) for key in ("extra_cost", "unforced_cost"))
+        rows["forced"] = f"{' '.join(forced['rules'])}: costs {extra} more than the {free} without --force"
+    if unused := [name for name in report["user_rules"] if not report["rules"][name]["used"]]:
+        rows["not used"] = f"{' '.join(unused)} (`eqfuse explain --rule {unused[0]}` says why)"
+    shown = list(rows.items())
+    if "atc" in report:
+        shown = [*(row for row in shown if row[0] != "predicted time"), *rows_of(report["atc"])]
     lines = [
         textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL), subsequent_indent=" " * _LABEL)
-        for label, text in rows.items()
+        for label, text in shown
     ]
-    return "\n".join([*lines, f"{'written'.ljust(_LABEL)}{output or 'no model; name a file with -o'}"])
+    files = [output, *map(report.get("atc", {}).get, ("switch_file", "fusion_result"))]
+    written = ", ".join(str(path) for path in files if path) or "no model; name a file with -o"
+    return "\n".join([*lines, f"{'written'.ljust(_LABEL)}{written}"])
 
 
 def _amount(amount: float, unit: str) -> str:

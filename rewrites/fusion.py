@@ -1,5 +1,6 @@
 """Fusion, the last stratum of saturation: every legal kernel becomes a priced e-node of the classes that it stores."""
 
+import copy
 import itertools
 import time
 from collections import Counter
@@ -89,6 +90,14 @@ class Candidates:
         self._best.clear()
         for step in steps:
             self.add(step)
+
+    def with_only(self, steps: Collection[Step]) -> "Candidates":
+        """A copy that has these kernels and no others."""
+        other = copy.copy(self)
+        other._best, other.matched = {}, Counter()
+        other.keep_only(steps)
+        other.matched = self.matched
+        return other
 
     def key(self, kernel: Kernel) -> Hashable:
         """Equal for kernels that can replace each other in any plan."""

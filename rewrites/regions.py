@@ -1,17 +1,19 @@
 """The family of kernels: convex regions grown backward from one root, with any subset of their escaping values stored.
 
 A region takes one e-node for each class that it computes. It is convex if none of its inputs needs one of those
-classes. A view is its input's buffer, so it is only ever a link between two other members.
+classes. A view is its input's buffer, so it is only ever a link between two other members. It takes no
+`detours`.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from eqfuse.egraph.ancestry import Ancestry
 from eqfuse.egraph.kernels import MOST_MEMBERS, Kernel, Target
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.terms import Node, Value
+from eqfuse.rewrites.detours import direct_makers, inner_makers
 
 
 class _Partial(NamedTuple):
@@ -26,15 +28,19 @@ class Regions:
     def __init__(self, ancestry: Ancestry, target: Target) -> None:
         self._ancestry = ancestry
         self._target = target
+        self._views = {node for node in ancestry.nodes if node.kind is Kind.VIEW}
+        makers = direct_makers(ancestry)
+        self._direct = {node for nodes in makers.values() for node in nodes}
         self._options = {
             value: fusable
-            for value, nodes in ancestry.makers.items()
-            if (fusable := [node for node in nodes if node.kind.fuses])
+            for value, nodes in makers.items()
+            if (fusable := [n for n in nodes if n.kind.fuses and n not in self._views] + self._direct_views(value))
         }
         self._depth = {value: (ancestry.needs[value].bit_count(), value.id) for value in self._options}
-        self._views = {node for node in ancestry.nodes if node.kind is Kind.VIEW}
         self._successors = {
-            value: list(dict.fromkeys(out for node in readers for out in ancestry.useful_outputs(node)))
+            value: list(
+                dict.fromkeys(out for node in readers if node in self._direct for out in ancestry.useful_outputs(node))
+            )
             for value, readers in ancestry.readers.items()
         }
         self.truncated = False  # whether a region stopped growing only because it had `MOST_MEMBERS`
@@ -42,22 +48,41 @@ class Regions:
     def kernels(self, root: Node) -> Iterator[tuple[Kernel, bool]]:
         """Every kernel of several nodes that ends in `root`, and whether an escaping value is left unstored."""
         results = self._ancestry.useful_outputs(root)
-        for region in self._grow(root, results):
+        for region in self._grow(root, results) if root in self._direct else ():
             yield from self._with_stores(region.nodes, region.makers)
 
     def kernels_of(self, nodes: Sequence[Node]) -> Iterator[tuple[Kernel, bool]]:
-        """Likewise for the nodes of a pattern's match, whose root comes first."""
+        """Likewise for the nodes of a pattern's match, whose root comes first. It may have several ends."""
         makers = {value: node for node in reversed(nodes) for value in self._ancestry.useful_outputs(node)}
-        if (ordered := _sorted(nodes[0], makers)) is not None and len(ordered) == len(set(nodes)) > 1:
+        read = {value for node in nodes for value in node.inputs}
+        orders = [_sorted(node, makers) for node in reversed(nodes) if read.isdisjoint(node.outputs)]
+        ordered = list(dict.fromkeys(node for order in orders for node in order or ()))
+        if all(orders) and len(ordered) == len(set(nodes)) > 1:
             yield from self._with_stores(ordered, makers)
 
     def _with_stores(self, nodes: Sequence[Node], makers: Mapping[Value, Node]) -> Iterator[tuple[Kernel, bool]]:
         whole = Kernel.of(nodes, ())
         escaping = self._escaping(whole, makers)
         for stored in root_stores(self._ancestry, nodes[-1]):
-            for count in range(len(escaping) + 1):
-                for extra in itertools.combinations(escaping, count):
+            storable = escaping
+            if len(escaping) > 1:  # a store that is refused alone is refused in any company
+                storable = [v for v in escaping if self._target.price(Kernel(whole.nodes, whole.inputs, (*stored, v)))]
+            for count in range(len(storable) + 1):
+                for extra in itertools.combinations(storable, count):
                     yield Kernel(whole.nodes, whole.inputs, (*stored, *extra)), count < len(escaping)
+
+    def _direct_views(self, value: Value) -> list[Node]:
+        """One view of each buffer that `value` can be a view of. Others are detours to the same bytes."""
+        makers = self._ancestry.makers
+        by_source: dict[Value, Node] = {}
+        views = [node for node in makers[value] if node in self._views]
+        for view in sorted(views, key=lambda view: sum(operand in makers for operand in view.inputs[1:])):
+            by_source.setdefault(view.inputs[0], view)
+        return [
+            view
+            for source, view in by_source.items()
+            if source in makers and not all(n in self._views and n.inputs[0] in by_source for n in makers[source])
+        ]
 
     def _grow(self, root: Node, results: Sequence[Value]) -> Iterator[_Partial]:
         """Decide the frontier deepest class first, so that each region is reached in exactly one way."""
@@ -117,16 +142,17 @@ class Regions:
         """The inner values with a reader that reaches an output without passing through the region."""
         buffers: dict[Value, Value] = {}
         escaping: dict[Value, None] = {}
+        inside = {value for node in region.nodes for value in node.outputs}.difference(region.inputs)
         horizon = max(self._ancestry.position[value] for value in self._ancestry.useful_outputs(region.nodes[-1]))
         for node in region.nodes[:-1]:
             for value in self._ancestry.useful_outputs(node):
                 if makers.get(value, node) is node and value not in region.inputs:
                     buffer = buffers[value] = buffers.get(node.inputs[0], value) if node in self._views else value
-                    if buffer not in escaping and self._escapes(value, makers, horizon):
+                    if buffer not in escaping and self._escapes(value, inside, horizon):
                         escaping[buffer] = None
         return list(escaping)
 
-    def _escapes(self, start: Value, inside: Mapping[Value, Node], horizon: int) -> bool:
+    def _escapes(self, start: Value, inside: Container[Value], horizon: int) -> bool:
         outputs, position = self._ancestry.outputs, self._ancestry.position
         pending, seen = [start], {start}
         while pending:

@@ -1,0 +1,106 @@
+"""Solving a finished search again with fewer kernels to choose from, as a forced fusion rule asks."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from eqfuse.egraph.binding import matches_among
+from eqfuse.egraph.errors import InputError
+from eqfuse.egraph.kernels import Kernel, Plan, Step
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.rules import Gate, KernelRule, Match, Refused
+from eqfuse.egraph.saturation import declined
+from eqfuse.egraph.terms import Refusal
+from eqfuse.extract.covering import covering_problem
+from eqfuse.extract.exact import exact
+from eqfuse.extract.greedy import greedy
+from eqfuse.extract.problem import NoSolutionError
+from eqfuse.rewrites.fusion import Candidates
+from eqfuse.rewrites.regions import Regions
+from eqfuse.search import Outcome
+
+
+def sources_of(kernel: Kernel) -> frozenset[str]:
+    return frozenset(name for node in kernel.nodes for name in node.sources)
+
+
+def only_views(kernel: Kernel) -> bool:
+    return all(node.kind is Kind.VIEW for node in kernel.nodes)
+
+
+def judge(kernel: Kernel, candidates: Candidates) -> Step | Refusal:
+    """A kernel with its price, or why there can be no such kernel."""
+    target = candidates.target
+    if len(kernel.nodes) > 1 and not (growth := target.may_grow(kernel)):
+        return growth if isinstance(growth, Refusal) else Refusal(f"{target.name} does not fuse these operators")
+    if isinstance(price := target.price(kernel), Refusal):
+        return price
+    return candidates.legal(kernel) or Refusal("a fusion rule that it needs is switched off")
+
+
+def offers(rule: KernelRule, candidates: Candidates) -> Iterator[tuple[Match, list[Step]] | Refused]:
+    """Each match of a fusion rule with its legal kernels, or why it has none."""
+    ancestry = candidates.ancestry
+    regions = Regions(ancestry, candidates.target)
+    for match in matches_among(rule.pattern, ancestry.nodes, ancestry.makers_of, ancestry.graph.written):
+        if not (answer := rule.call(match.scope(ancestry.graph))):
+            yield Refused(rule.name, match.nodes, Gate.CHECK, declined(answer))
+            continue
+        kernels = [kernel for kernel, _ in regions.kernels_of(match.nodes)]
+        inside = sum({ancestry.bit(value) for node in match.nodes for value in ancestry.useful_outputs(node)})
+        judged = [judge(kernel, candidates) for kernel in kernels]
+        if not kernels:
+            yield Refused(rule.name, match.nodes, Gate.BOUNDARY, "a kernel is several nodes that form no cycle")
+        elif ancestry.needs_of(kernels[0].inputs) & inside:
+            yield Refused(rule.name, match.nodes, Gate.BOUNDARY, "a path leaves the match and comes back into it")
+        elif isinstance(judged[0], Refusal) and not any(judged):
+            yield Refused(rule.name, match.nodes, Gate.TARGET, judged[0].reason)
+        else:
+            yield match, [step for step in judged if isinstance(step, Step)]
+
+
+def solve_among(outcome: Outcome, steps: Sequence[Step], strategy: str, deadline: float | None) -> Outcome | None:
+    """The best plan of these kernels, if they form one. It leaves `outcome` as it is."""
+    candidates = outcome.candidates.with_only(steps)
+    steps = candidates.steps
+    problem = covering_problem(candidates.ancestry, steps, recompute=candidates.recompute)
+    try:
+        solution = (greedy if strategy == "greedy" else exact)(problem, (), deadline)
+    except NoSolutionError:
+        return None
+    plan = Plan(tuple(steps[i] for i in solution.chosen))
+    limits = list(dict.fromkeys([*outcome.limits_hit, *solution.limits_hit]))
+    bound = plan.cost if solution.optimal else min(max(solution.lower_bound, outcome.lower_bound), plan.cost)
+    proven = solution.optimal and not limits
+    return replace(
+        outcome, plan=plan, lower_bound=bound, proven=proven, limits_hit=limits, candidates=candidates, problem=problem
+    )
+
+
+def known_steps(outcome: Outcome) -> list[Step]:
+    """Every candidate, and the single nodes that a cheaper one had hidden."""
+    return [*outcome.candidates.singles, *outcome.candidates.steps]
+
+
+def with_forced_kernels(
+    outcome: Outcome, rules: Iterable[KernelRule], strategy: str, deadline: float | None
+) -> Outcome:
+    """The best plan in which each legal match is a kernel. Of matches that overlap, the larger wins, then the first."""
+    groups: dict[frozenset[str], list[Step]] = {}
+    for rule in rules:
+        for offer in offers(rule, outcome.candidates):
+            if not isinstance(offer, Refused):
+                groups.setdefault(frozenset(offer[0].names), []).extend(offer[1])
+    if not groups:
+        return outcome
+    taken: set[str] = set()
+    forced: list[Step] = []
+    for names in sorted(groups, key=len, reverse=True):
+        if taken.isdisjoint(names):
+            taken |= names
+            forced += groups[names]
+    free = [s for s in known_steps(outcome) if only_views(s.kernel) or taken.isdisjoint(sources_of(s.kernel))]
+    solved = solve_among(outcome, [*forced, *free], strategy, deadline)
+    if solved is None:
+        listed = ", ".join(sorted({name for step in forced for name in step.rules}))
+        raise InputError(f"No plan was found that has every match of {listed} as a kernel; drop --force or narrow it.")
+    return solved

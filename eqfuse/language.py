@@ -1,0 +1,92 @@
+"""The language of rules, which is the one that eqfuse's own are written in. `eqfuse.ops` has the operators.
+
+    x, p, q = variables("x p q")
+
+    @rule(Transpose(Transpose(x, perm=p), perm=q))
+    def two_transposes(x, p, q):
+        return Transpose(x, perm=[p[i] for i in q])
+
+`docs/writing-rules.md` is the tutorial, and `docs/rule-language.md` the reference.
+"""
+
+import onnx
+
+from eqfuse.backends.emit_functions import FIRST_IR_VERSION
+from eqfuse.egraph.binding import matches_as_written
+from eqfuse.egraph.constants import Array
+from eqfuse.egraph.errors import InputError
+from eqfuse.egraph.lifting import dynamic_dims, lift
+from eqfuse.egraph.ops import operator
+from eqfuse.egraph.patterns import (
+    ANY,
+    Pattern,
+    any_of,
+    any_operator,
+    constant,
+    in_order,
+    maybe,
+    optional,
+    outputs,
+    repeat,
+    rest,
+    variables,
+)
+from eqfuse.egraph.rules import Match, Partition, composite, kernel_rule, rule
+from eqfuse.egraph.terms import Node, Refusal, Value
+from eqfuse.files import load_model, to_proto
+from eqfuse.inlining import name_nodes
+from eqfuse.partitioning import apply_partitions
+from eqfuse.settings import ModelSource
+from eqfuse.user_rules import admit, check_pattern
+
+__all__ = [
+    "ANY",
+    "Match",
+    "Node",
+    "Pattern",
+    "Refusal",
+    "Value",
+    "any_of",
+    "any_operator",
+    "array",
+    "composite",
+    "constant",
+    "find",
+    "in_order",
+    "kernel_rule",
+    "maybe",
+    "operator",
+    "optional",
+    "outputs",
+    "partition",
+    "repeat",
+    "rest",
+    "rule",
+    "variables",
+]
+
+
+def array(value: Value) -> Array | None:
+    """A copy of a constant's elements, or None if the value is not known ahead of time."""
+    return None if value.const is None else value.const.array().copy()
+
+
+def find(pattern: Pattern, model: ModelSource) -> list[Match]:
+    """The matches in a model's main graph as it is written, in the order of its nodes. They may overlap."""
+    check_pattern(pattern, "this search")
+    loaded = load_model(model)
+    name_nodes(loaded)
+    return matches_as_written(pattern, lift(loaded, dynamic_dims(loaded)).graph.written)
+
+
+def partition(model: ModelSource, *rules: Partition) -> onnx.ModelProto:
+    """A copy of `model` with each match of these `composite` rules as a call of a function, and no other change."""
+    if not all(isinstance(given, Partition) for given in rules):
+        raise InputError("Only rules made with @composite can partition; pass the others to `optimize` as `passes`.")
+    loaded = load_model(model)
+    name_nodes(loaded)
+    if apply_partitions(loaded, [admit(given) for given in rules], dynamic_dims(loaded)).taken:
+        if loaded.ir_version < 4:  # where an initializer had to be an input too; later, that makes it a mere default
+            loaded.graph.inputs[:] = [value for value in loaded.graph.inputs if value.const_value is None]
+        loaded.ir_version = max(loaded.ir_version, FIRST_IR_VERSION)
+    return to_proto(loaded)
