@@ -37,7 +37,8 @@ def epilogue(
             continue  # it only feeds the cube unit, whose loads do its work
         after.append(member)
         if member in stages:
-            wanted.update(found.anchored.keys() & member.reads if stages[member] is not Stage.COMBINE else member.reads)
+            whole = stages[member] is Stage.COMBINE  # the cube unit loads its other stages' vectors itself
+            wanted.update(member.reads if whole else found.anchored.intersection(member.reads))
         elif member is not cube:
             if chip.core is Core.SEPARATED and (member.kind is Kind.ELEMENTWISE or member.turns):
                 return needs_vector_core(member, cube)

@@ -31,9 +31,6 @@ def absorbed(core: Core, cube: Member, found: Outline, with_bias: bool = True) -
         left = ahead[inside[0]]
         if member.kind is Kind.VIEW:
             ahead[member.writes[0]] = left
-        elif member.form is Form.SELECT or (member.form is Form.PERMUTE and not member.turns):
-            # A strided store. Channels are no longer where the bias and the scale expect them.
-            ahead.update(dict.fromkeys(member.writes, left & ~(_BIAS | _SCALE)))
         elif stage := _stage(member, left, [value for value in member.reads if value is not inside[0]], cube, found):
             stages[member] = Stage(stage)
             spent = _ACTIVATIONS | _SCALE if stage & _ACTIVATIONS else stage

@@ -89,6 +89,18 @@ def test_a_price_does_not_depend_on_the_order_of_the_nodes(seed):
         assert first == pytest.approx(second)
 
 
+@settings(max_examples=300, deadline=None, derandomize=True)
+@given(st.integers(0, 2**32))
+def test_a_refusal_to_price_holds_with_more_stores(seed):
+    rng = random.Random(seed)
+    kernel = closed(random_nodes(rng, rng.randint(2, 4)))
+    inner = [value for node in kernel.nodes for value in node.outputs if value not in kernel.stores]
+    for target in TARGETS:
+        if isinstance(target.price(kernel), Refusal):
+            for value in inner:
+                assert isinstance(target.price(Kernel.of(kernel.nodes, (*kernel.stores, value))), Refusal)
+
+
 def opaque(k, *inputs):
     k.nodes.append(node_of(Op("Mystery", {}, 2, domain="com.example"), inputs, [UNKNOWN, UNKNOWN]))
     return k.nodes[-1].outputs
