@@ -11,20 +11,39 @@ from eqfuse.version import VERSION as __version__
 if TYPE_CHECKING:
     from eqfuse.calibration import calibrate
     from eqfuse.catalog import rules, targets
+    from eqfuse.deployment.workflow import atc
     from eqfuse.egraph.errors import EqfuseError, EqfuseWarning, InputError, VerificationError
+    from eqfuse.egraph.kernels import Kernel, Price, Target
+    from eqfuse.egraph.operators import Kind
+    from eqfuse.egraph.terms import Node, Refusal, Value
+    from eqfuse.extract.operator_graph import OperatorGraph
+    from eqfuse.extract.strategies.protocol import Strategy
     from eqfuse.pipeline import optimize, verify
     from eqfuse.result import Result
+    from eqfuse.sweeps import Comparison, compare
     from eqfuse.verification import Verdict
 
 __all__ = [
+    "Comparison",
     "EqfuseError",
     "EqfuseWarning",
     "InputError",
+    "Kernel",
+    "Kind",
+    "Node",
+    "OperatorGraph",
+    "Price",
+    "Refusal",
     "Result",
+    "Strategy",
+    "Target",
+    "Value",
     "Verdict",
     "VerificationError",
     "__version__",
+    "atc",
     "calibrate",
+    "compare",
     "optimize",
     "rules",
     "targets",
@@ -34,9 +53,16 @@ __all__ = [
 _HOMES = {
     "calibration": ["calibrate"],
     "catalog": ["rules", "targets"],
+    "deployment.workflow": ["atc"],
     "egraph.errors": ["EqfuseError", "EqfuseWarning", "InputError", "VerificationError"],
+    "egraph.kernels": ["Kernel", "Price", "Target"],
+    "egraph.operators": ["Kind"],
+    "egraph.terms": ["Node", "Refusal", "Value"],
+    "extract.operator_graph": ["OperatorGraph"],
+    "extract.strategies.protocol": ["Strategy"],
     "pipeline": ["optimize", "verify"],
     "result": ["Result"],
+    "sweeps": ["Comparison", "compare"],
     "verification": ["Verdict"],
 }
 

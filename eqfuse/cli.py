@@ -44,8 +44,8 @@ def _commands(
 def optimize(
     model: Annotated[Path, Argument(help="An .onnx or .onnxtxt file.", readable=False)],
     output: Annotated[Path | None, Option("--output", "-o", help="Write the optimized model here.")] = None,
-    target: Annotated[str, Option(help="A name from `eqfuse targets`, or an .ini or .toml file.")] = defaults.TARGET,
-    strategy: Annotated[str, Option(help=f"One of {', '.join(defaults.STRATEGIES)}.")] = "optimal",
+    target: Annotated[str, Option(help="From `eqfuse targets`; an .ini or .toml; file.py:Name.")] = defaults.TARGET,
+    strategy: Annotated[str, Option(help=f"{', '.join(defaults.STRATEGIES)} or file.py:Name.")] = "optimal",
     emit: Annotated[str, Option(help="functions: one for each kernel; flat: none; atc: what ATC takes.")] = "functions",
     inputs: Inputs = None,
     verify: Annotated[bool, Option(help="Compare the result with the original in onnxruntime.")] = True,
@@ -70,6 +70,29 @@ def optimize(
             **options,
         )
     print(summarise(result.report, output))
+
+
+@app.command()
+@searching
+def compare(
+    models: Annotated[list[Path], Argument(help="The .onnx or .onnxtxt files.", readable=False)],
+    strategy: Annotated[list[str] | None, Option(metavar="A,B", help="Names or file.py:Name. [default: all]")] = None,
+    target: Annotated[list[str] | None, Option(metavar="A,B", help=f"[default: {defaults.TARGET}]")] = None,
+    jobs: Annotated[int, Option(metavar="N", help="Run this many searches at once.")] = 1,
+    report: Annotated[Path | None, Option(metavar="R.json", help="Write the full report here.")] = None,
+    csv: Annotated[Path | None, Option(metavar="R.csv", help="Write a line for each run here.")] = None,
+    **options: Any,
+) -> None:
+    """Compare fusion strategies, and cost models, on one or more models."""
+    with _progress():
+        comparison = eqfuse.compare(
+            models, strategy=strategy, target=target or defaults.TARGET, jobs=jobs, report=report, csv=csv, **options
+        )
+    print(comparison)
+    runs = comparison.report["runs"]
+    if failed := [run for run in runs if run["error"] is not None]:
+        kind = InputError if all(run["status"] == "refused" for run in failed) else EqfuseError
+        raise kind(f"{len(failed)} of {len(runs)} runs failed, the first of them so: {failed[0]['error']}")
 
 
 @app.command()

@@ -8,6 +8,7 @@ from typing import Any
 import onnx
 import onnx_ir as ir
 
+from eqfuse.deployment.destinations import SwitchFile
 from eqfuse.egraph.kernels import Plan
 from eqfuse.files import save_model, to_proto
 
@@ -20,6 +21,7 @@ class Result:
     report: dict[str, Any] = field(repr=False)
     _optimized: ir.Model = field(repr=False)
     _original: ir.Model = field(repr=False)
+    _switch_file: SwitchFile | None = field(default=None, repr=False)
 
     @cached_property
     def model(self) -> onnx.ModelProto:
@@ -27,8 +29,13 @@ class Result:
         return to_proto(self._optimized)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write the model atomically, with external data if the original had it or it is over 2 GB."""
+        """Write the model atomically, with external data if the original had it or it is over 2 GB.
+
+        A model for ATC gets its fusion switch file beside it.
+        """
         save_model(self._optimized, path, protect=[self._original])
+        if self._switch_file is not None:
+            self._switch_file.write_beside(path)
 
     def __repr__(self) -> str:
         report = self.report

@@ -22,15 +22,15 @@ def summarise(report: Mapping[str, Any], output: Path | None) -> str:
         "operators": f"{before['operators']} -> {after['operators']}",
         "kernels": f"{before['kernels']} -> {after['kernels']}",
         "predicted time" if unit == "us" else "cost": (
-            f"{_amount(report['unfused_cost'], unit)} -> {_amount(report['cost'], unit)}{ratio}"
+            f"{amount(report['unfused_cost'], unit)} -> {amount(report['cost'], unit)}{ratio}"
         ),
-        "traffic": f"{_amount(before['traffic'], 'bytes')} -> {_amount(after['traffic'], 'bytes')}",
+        "traffic": f"{amount(before['traffic'], 'bytes')} -> {amount(after['traffic'], 'bytes')}",
         "status": _status(report),
         "verified": _verification(report["verification"]),
         "rules used": " ".join(used) or "none",
     }
     if forced := report["forced"]:
-        extra, free = (_amount(forced[key], unit) for key in ("extra_cost", "unforced_cost"))
+        extra, free = (amount(forced[key], unit) for key in ("extra_cost", "unforced_cost"))
         rows["forced"] = f"{' '.join(forced['rules'])}: costs {extra} more than the {free} without --force"
     if unused := [name for name in report["user_rules"] if not report["rules"][name]["used"]]:
         rows["not used"] = f"{' '.join(unused)} (`eqfuse explain --rule {unused[0]}` says why)"
@@ -46,10 +46,10 @@ def summarise(report: Mapping[str, Any], output: Path | None) -> str:
     return "\n".join([*lines, f"{'written'.ljust(_LABEL)}{written}"])
 
 
-def _amount(amount: float, unit: str) -> str:
-    if unit == "bytes" and amount >= 1e4:
-        return f"{amount / 1e6:,.1f} MB" if amount >= 1e6 else f"{amount / 1e3:,.1f} kB"
-    return f"{amount:,.0f} {unit}" if amount == int(amount) else f"{amount:,.{1 if amount >= 100 else 3}f} {unit}"
+def amount(number: float, unit: str) -> str:
+    if unit == "bytes" and number >= 1e4:
+        return f"{number / 1e6:,.1f} MB" if number >= 1e6 else f"{number / 1e3:,.1f} kB"
+    return f"{number:,.0f} {unit}" if number == int(number) else f"{number:,.{1 if number >= 100 else 3}f} {unit}"
 
 
 def _status(report: Mapping[str, Any]) -> str:
@@ -58,7 +58,7 @@ def _status(report: Mapping[str, Any]) -> str:
     if report["status"] == "optimal":
         return f"optimal (saturated: {space})"
     limits = f"; limits hit: {', '.join(report['limits_hit'])}" if report["limits_hit"] else ""
-    return f"feasible, lower bound {_amount(report['lower_bound'], report['unit'])} ({space}){limits}"
+    return f"feasible, lower bound {amount(report['lower_bound'], report['unit'])} ({space}){limits}"
 
 
 def _verification(verification: Mapping[str, Any]) -> str:

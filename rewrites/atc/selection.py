@@ -12,7 +12,7 @@ from eqfuse.rewrites.atc.switches import ALL, REQUANT_PASSES, Switches
 from eqfuse.rewrites.atc.table import PASSES, SPELLINGS
 
 _IGNORES_THE_FILE = ("ConstToAttrPass", "QuantProcessFusionPass")  # endings of names that are not in our table
-_MAY_IGNORE_THE_FILE = ("TbeCommonRules0FusionPass", "TbeCommonRules2FusionPass")
+MAY_IGNORE_THE_FILE = ("TbeCommonRules0FusionPass", "TbeCommonRules2FusionPass")
 
 
 def on_chip(rules: RuleSet, chips: Chips | None, switches: Switches) -> RuleSet:
@@ -54,7 +54,7 @@ def objections(switches: Switches, chips: Chips | None, target: str) -> Iterator
     off = [atc_pass for atc_pass in PASSES if chips in atc_pass.chips and switches.state(atc_pass) is False]
     if fixed := [atc_pass.name for atc_pass in off if not atc_pass.switchable]:
         yield f"{source}: {stay_on(fixed)}"
-    if doubtful := [atc_pass.name for atc_pass in off if atc_pass.name in _MAY_IGNORE_THE_FILE]:
+    if doubtful := [atc_pass.name for atc_pass in off if atc_pass.name in MAY_IGNORE_THE_FILE]:
         yield f"{source}: eqfuse switches off {' and '.join(doubtful)}, but current ATC may ignore this."
 
 

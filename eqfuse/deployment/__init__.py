@@ -1,0 +1,1 @@
+"""Deploying with ATC: `--emit atc`, and `eqfuse atc` on top of it."""
