@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from eqfuse.egraph.binding import matches_at
+from eqfuse.egraph.binding import Makers, matches_at
 from eqfuse.egraph.kernels import Kernel
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.rules import Match
@@ -32,11 +32,10 @@ class Group:
     closed: bool = False  # no later pattern may take it
 
 
-def occurrences(atc_pass: Pass, flow: Flow, root: Node) -> Iterator[Match]:
+def occurrences(atc_pass: Pass, flow: Flow, root: Node, makers: Makers | None = None) -> Iterator[Match]:
     """The pass's matches that end in `root`, whoever else reads their values."""
-    upstream = flow.upstream[root]
-    if root.name in atc_pass.roots and not any(map(upstream.isdisjoint, atc_pass.needs)):
-        for match in matches_at(atc_pass.pattern, root, flow.makers):
+    if root.name in atc_pass.roots and atc_pass.could_match(flow.upstream[root]):
+        for match in matches_at(atc_pass.pattern, root, makers or flow.makers):
             if len(match.nodes) > 1 and _holds(atc_pass, match, flow):
                 yield match
 
@@ -69,10 +68,11 @@ class Emulation:
         return list(dict.fromkeys(self._group_of.values()))
 
     def run(self, passes: Sequence[Pass]) -> "Emulation":
+        operators = {node.name for node in self.flow.position}
         for atc_pass in in_order(passes):
             if atc_pass.name == AUTOMATIC:
                 self._merge_the_rest(fuses_partly=atc_pass.chips in SEPARATED)
-            elif not atc_pass.rules and not atc_pass.in_place:
+            elif not atc_pass.rules and not atc_pass.in_place and atc_pass.could_match(operators):
                 # From the outputs back, so that the longest chain is found first.
                 for root in reversed(self.flow.position):
                     if root.name in atc_pass.roots and self._is_open(root):
@@ -84,9 +84,14 @@ class Emulation:
             return not group.closed
         return node.name != "DequantizeLinear" or self.flow.uses(node.output) > 0
 
+    def _open_makers(self, value: Value) -> list[Node]:
+        return [node for node in self.flow.makers(value) if node.name == "DequantizeLinear" or self._is_open(node)]
+
     def _try(self, atc_pass: Pass, root: Node) -> None:
         matched = False
-        for match in sorted(occurrences(atc_pass, self.flow, root), key=lambda match: -len(set(match.nodes))):
+        for match in sorted(
+            occurrences(atc_pass, self.flow, root, self._open_makers), key=lambda match: -len(set(match.nodes))
+        ):
             if (group := self._group(atc_pass, match)) is not None:
                 matched = True
                 if self._claim(group):

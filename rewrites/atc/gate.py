@@ -72,7 +72,7 @@ def is_formed(kernel: Kernel, passes: Sequence[Pass]) -> bool:
     graph_passes = [atc_pass for atc_pass in passes if atc_pass.stage is Stage.GRAPH]
     names = frozenset(kernel.ops)
     for last in ([], *([atc_pass] for atc_pass in passes if atc_pass.stage is Stage.UB)):
-        if all(not any(map(names.isdisjoint, atc_pass.needs)) for atc_pass in last):
+        if all(atc_pass.could_match(names) for atc_pass in last):
             emulation = Emulation(Flow(kernel.nodes, kernel.stores)).run([*graph_passes, *last])
             if any(len(group.nodes) + len(group.loads) == len(kernel.nodes) for group in emulation.groups):
                 return True

@@ -1,9 +1,10 @@
 """What an ATC pass is. `table` has the passes themselves."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from dataclasses import dataclass
 from enum import Enum, Flag, StrEnum, auto
 from functools import cached_property
+from typing import TypeAlias
 
 from eqfuse.egraph.patterns import Call, Either, Pattern, core
 from eqfuse.egraph.rules import Match, Switch
@@ -12,6 +13,8 @@ from eqfuse.rewrites.atc.flow import Flow
 UNLISTED = 8000  # the priority of a pass that ATC's own configuration does not rank
 LAST = 10**6
 _DOWN = (range(2000, 3000), range(5000, 6000))  # the user's band and the built-in one, which run after the unlisted
+
+_Needs: TypeAlias = frozenset[frozenset[str]]  # one operator of each set
 
 
 class Stage(StrEnum):
@@ -90,10 +93,13 @@ class Pass(Switch):
         """The operators that a match can end in."""
         return frozenset().union(*(call.head.names for call in _calls(self.pattern)))
 
+    def could_match(self, operators: Set[str]) -> bool:
+        """Whether a match could consist of these operators alone: a quick test that saves most of the matching."""
+        return any(not any(map(operators.isdisjoint, needs)) for needs in self._options)
+
     @cached_property
-    def needs(self) -> frozenset[frozenset[str]]:
-        """Sets of operators, of each of which every match has one."""
-        return _needs(self.pattern, {})
+    def _options(self) -> set[_Needs]:
+        return _options(self.pattern, {})
 
 
 def in_order(passes: Sequence[Pass]) -> list[Pass]:
@@ -107,13 +113,16 @@ def _calls(pattern: Pattern) -> list[Call]:
     return [pattern] if isinstance(pattern, Call) else []
 
 
-def _needs(pattern: Pattern, known: dict[int, frozenset[frozenset[str]]]) -> frozenset[frozenset[str]]:
+def _options(pattern: Pattern, known: dict[int, set[_Needs]]) -> set[_Needs]:
+    """What the pattern needs of a graph, in each of its least demanding forms."""
     pattern = core(pattern)
     if id(pattern) not in known:  # chains share their tails, which would otherwise be walked exponentially often
-        found: frozenset[frozenset[str]] = frozenset()
+        found: set[_Needs] = {frozenset()}
         if isinstance(pattern, Either):
-            found = frozenset.intersection(*(_needs(option, known) for option in pattern.options))
+            found = {needs for option in pattern.options for needs in _options(option, known)}
         elif isinstance(pattern, Call):
-            found = frozenset([pattern.head.names]).union(*(_needs(operand, known) for operand in pattern.operands))
-        known[id(pattern)] = found
+            found = {frozenset([pattern.head.names])}
+            for operand in pattern.operands:
+                found = {own | more for own in found for more in _options(operand, known)}
+        known[id(pattern)] = {needs for needs in found if not any(other < needs for other in found)}
     return known[id(pattern)]

@@ -59,7 +59,9 @@ def _can_hold(ancestry: Ancestry, concat: Node) -> bool:
 
 def _can_part(ancestry: Ancestry, split: Node, branches: Sequence[Match]) -> bool:
     readers = [node for match in branches for node in match.nodes]
-    return _are_blocks(split.outputs) and all(_read_only_by(ancestry, part, readers) for part in split.outputs)
+    parts = split.outputs
+    one_each = len(parts) == len(branches) and set(parts) <= {node.inputs[0] for node in readers}
+    return one_each and _are_blocks(parts) and all(_read_only_by(ancestry, part, readers) for part in parts)
 
 
 def _are_blocks(parts: Sequence[Value]) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 from eqfuse.egraph.ops import Add, Conv, LayerNormalization, MatMul, Mul, Pad, Relu, Split
 from eqfuse.egraph.patterns import ANY, Call, Pattern, constant, maybe, repeat, rest, variables
 from eqfuse.egraph.rules import Match
+from eqfuse.egraph.terms import Node
 from eqfuse.rewrites.atc.flow import Flow
 from eqfuse.rewrites.atc.passes import COUPLED, FIXPIPE, LAST, UNLISTED, Chips, Pass, Readers, Stage
 from eqfuse.rewrites.atc.pieces import (
@@ -46,6 +47,7 @@ def _pass(stage: Stage, priority: int, name: str, description: str, pattern: Pat
 _graph, _ub = partial(_pass, Stage.GRAPH), partial(_pass, Stage.UB)
 _LONG_CHAINS = {"Add", "Sum", "Mul", "Min", "Relu", "Clip", "LeakyRelu", "PRelu", "Softplus", "Sigmoid", "Tanh", "Mish"}
 _common = maybe(quant, repeat(elementwise, result(), most=5)) | requantised()
+_convert, _activate = then("Cast", *QUANTISERS), then("Relu", "LeakyRelu", "PRelu", "Clip")
 _product = maybe(biased, result(matmul))
 
 
@@ -82,8 +84,20 @@ def _common_chain(match: Match, flow: Flow) -> bool:
 
 
 def _one_input_each(match: Match, flow: Flow) -> bool:
-    """Only the first node may read a second tensor."""
-    return all(sum(value.const is None for value in set(node.operands)) == 1 for node in match.nodes[:-1])
+    """Only the operator that runs first may read a second tensor."""
+    return all(map(_has_one_input, match.nodes[:-1]))
+
+
+def _ends_in_one_input(match: Match, flow: Flow) -> bool:
+    return _has_one_input(match.nodes[0])
+
+
+def _has_one_input(node: Node) -> bool:
+    return sum(value.const is None for value in set(node.operands)) == 1
+
+
+def _same_shapes(match: Match, flow: Flow) -> bool:
+    return all(value.shape == match.root.shape for value in match.nodes[1].inputs)
 
 
 def _half_or_single(match: Match, flow: Flow) -> bool:
@@ -93,11 +107,11 @@ def _half_or_single(match: Match, flow: Flow) -> bool:
 
 # fmt: off
 GRAPH_PASSES = (
-    _graph(4002, "Conv2DQuantProcessFusionPass", "A quantised Conv runs on integers, with its dequantisation.",
+    _graph(4003, "Conv2DQuantProcessFusionPass", "A quantised Conv runs on integers, with its dequantisation.",
            dequantised(Conv), switchable=False),
-    _graph(4010, "MatMulQuantProcessFusionPass", "A quantised MatMul or Gemm runs on integers, likewise.",
+    _graph(4009, "MatmulV2QuantProcessFusionPass", "A quantised MatMul or Gemm runs on integers, likewise.",
            dequantised(matmul), switchable=False),
-    _graph(4016, "V100RequantFusionPass", "The host prepares each dequantisation's scale; no kernel changes.",
+    _graph(4015, "V100RequantFusionPass", "The host prepares each dequantisation's scale; no kernel changes.",
            dequantised(cube), chips=Chips.Ascend310 | Chips.Ascend910),
     _graph(4017, "V200RequantFusionPass", "A dequantisation, a Relu if any, and a quantisation are one requantisation.",
            quant(maybe(relu, dequantised(cube))), chips=Chips.Ascend310P),
@@ -110,7 +124,7 @@ GRAPH_PASSES = (
     _graph(4336, "LayerNormONNXFusionPass", "A written-out layer norm is one operator.",
            recognise_layer_norm.pattern, rules=("recognise_layer_norm",), aliases=("LayerNormFusionPass",)),
     _graph(4338, "AddLayerNormFusionPass", "An Add runs in the layer norm that follows it.",
-           LayerNormalization(Add(ANY, ANY), rest()), readers=Readers.ANY),
+           LayerNormalization(Add(ANY, ANY), rest()), chips=Chips.Ascend910B, readers=Readers.ANY, check=_same_shapes),
     _graph(UNLISTED, "AConv2dMulFusion", "A constant factor after a Conv goes into its weights.",
            Mul(Conv(rest()), constant()), rules=("fold_scale",), detours=("fold_distant_scale",)),
     _graph(UNLISTED, "SoftmaxFusionPass", "A written-out Softmax is one operator.",
@@ -124,17 +138,22 @@ GRAPH_PASSES = (
     _graph(5230, "ConvConcatFusionPass", "Convs write in place into a Concat of their channels.",
            _branch(Conv), in_place=True, static=True),
     _graph(5310, "FIXPIPEFUSIONPASS", "FixPipe converts and rectifies a cube operator's result on its way out.",
-           maybe(then("Cast", *QUANTISERS), maybe(then("Relu", "LeakyRelu", "PRelu", "Clip"), maybe(biased, result(cube))))
-           | requantised(cube), chips=FIXPIPE, switchable=False, static=True),
+           maybe(_convert, maybe(_activate, maybe(biased, result(cube)))) | requantised(cube),
+           chips=FIXPIPE, switchable=False, static=True),
 )
 
 UB_PASSES = (
     _ub(4175, "TbeFullyconnectionElemwiseDequantFusionPass",
         "A quantised MatMul with up to two elementwise operators and a quantisation, or a batched one with one.",
         maybe(quant, repeat(elementwise, maybe(biased, dequantised(matmul)), most=2)) | requantised(matmul)
-        | elementwise(maybe(biased, floating(MatMul).where(lambda value: value.rank > 2))), static=True),
+        | elementwise(maybe(biased, floating(MatMul).where(lambda value: value.rank > 2))),
+        chips=COUPLED, static=True),
+    _ub(4180, "TbeConvDequantQuantFusionPass", "A quantised Conv with the next quantisation.",
+        quant(dequantised())),
     _ub(4300, "ATbeMatmulElemwiseFusionPass", "A product of two matrices with an elementwise operator.",
         vector(_product.where(lambda value: value.rank == 2)), chips=COUPLED, static=True),
+    _ub(4370, "TbeConv2DAddMulQuantPass", "A quantised Conv, an Add that has two other readers, and a quantisation.",
+        quant(add(dequantised()).bound(total)), readers=Readers.SEVERAL, check=_two_other_readers),
     _ub(UNLISTED, "TbeBatchMatmulElementWiseFusionPass", "A batched MatMul with Add, Div or Relu, or with a SiLU.",
         (maybe(then("Add", "Relu"), then("Add", "Div", "Relu")(_product)) | silu(_product))
         .where(lambda value: value.rank > 2), chips=COUPLED, readers=Readers.INSIDE),
@@ -145,16 +164,13 @@ UB_PASSES = (
     _ub(5010, "TbeConvSigmoidMulQuantFusionPass", "A Conv with Sigmoid and Mul (SiLU), and a quantisation if any.",
         maybe(quant, silu(result())), chips=COUPLED, readers=Readers.INSIDE),
     _ub(5020, "TbeConvDoubleInFusionPass", "A float Conv, a second tensor, and one more elementwise operator.",
-        elementwise(Add(floating(), ANY.where(lambda value: value.const is None))), chips=COUPLED),
+        elementwise(Add(floating(), ANY.where(lambda value: value.const is None))),
+        chips=COUPLED, check=_ends_in_one_input),
     _ub(5030, "TbeConvDequantVaddReluQuantFusionPass", "A quantised Conv with Add, Relu and a quantisation.",
         quant(rectifier(add(dequantised()))), readers=Readers.ANY),
-    _ub(5035, "TbeConv2DAddMulQuantPass", "A quantised Conv, an Add that has two other readers, and a quantisation.",
-        quant(add(dequantised()).bound(total)), readers=Readers.SEVERAL, check=_two_other_readers),
     _ub(5040, "TbeConvDequantVaddReluFusionPass", "A quantised Conv with Add and Relu, or with LeakyRelu and Add.",
         relu(add(dequantised())) | add(maybe(then("LeakyRelu"), dequantised()))),
-    _ub(5050, "TbeConvDequantQuantFusionPass", "A quantised Conv with the next quantisation.",
-        quant(dequantised())),
-    _ub(5060, "TbeConvRequantFusionPass", "A quantised Conv with its requantisation.",
+    _ub(5050, "TbeConvRequantFusionPass", "A quantised Conv with its requantisation.",
         requantised(), switchable=False),
     _ub(5080, "TbePool2dQuantFusionPass", "A pooling with the next quantisation.",
         quant(then("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool")(maybe(antiquant, ANY)))),
@@ -168,7 +184,7 @@ UB_PASSES = (
         repeat(elementwise, ANY, least=2, most=3), readers=Readers.SEVERAL),
     _ub(5900, "TbeReduceElemwiseFusionPass", "One reduction, with up to five elementwise operators on each side.",
         repeat(elementwise, reduction(repeat(elementwise, ANY, most=6)), most=5), check=_one_input_each, static=True),
-    _ub(5930, "TbeEltwiseQuantFusionPass", "Up to five elementwise operators, before a quantisation or after its undoing.",
+    _ub(5930, "TbeEltwiseQuantFusionPass", "Up to five elementwise operators, ending in int8 or starting from it.",
         quant(repeat(vector, ANY, least=1, most=5)) | repeat(vector, antiquant(ANY), least=1, most=4), static=True),
     _ub(5940, "TbeEltwiseFusionPass", "A chain of up to six elementwise operators.",
         repeat(elementwise, ANY, least=2, most=6), chips=COUPLED | Chips.Ascend910_93, static=True),
