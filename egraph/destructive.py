@@ -71,9 +71,7 @@ class _Program:
         return nodes
 
     def apply(self, application: Application) -> bool:
-        if not all(self._supplies[node] for node in application.matched):
-            return False
-        makers = self._new_makers(application)
+        makers = self._matches(application) and self._new_makers(application)
         if not makers:
             return False
         self._changes.clear()
@@ -84,6 +82,13 @@ class _Program:
         for value, node in reversed(before):
             self._switch(value, node)
         return False
+
+    def _matches(self, application: Application) -> bool:
+        """A rule about siblings matches every form of each at once, of which a program can hold but one."""
+        matched, roots = application.matched, application.roots
+        if all(self._supplies[node] for node in matched):
+            return True
+        return len(roots) > 1 and all(self._uses[root] and self._maker.get(root) in matched for root in roots)
 
     def _new_makers(self, application: Application) -> dict[Value, Node] | None:
         """What the application changes. A value that the program has is reused, unless that would close a cycle."""

@@ -1,6 +1,7 @@
 """An equality-saturation optimizer for ONNX.
 
-The names in `__all__` are the public interface. The modules and subpackages are internal, and may change.
+The names in `__all__`, `eqfuse.language` and `eqfuse.ops` are the public interface.
+The other modules and subpackages are internal, and may change.
 """
 
 from importlib import import_module
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     from eqfuse.egraph.terms import Node, Refusal, Value
     from eqfuse.extract.operator_graph import OperatorGraph
     from eqfuse.extract.strategies.protocol import Strategy
+    from eqfuse.explaining import Explanation, explain
     from eqfuse.pipeline import optimize, verify
     from eqfuse.result import Result
     from eqfuse.sweeps import Comparison, compare
@@ -27,6 +29,7 @@ __all__ = [
     "Comparison",
     "EqfuseError",
     "EqfuseWarning",
+    "Explanation",
     "InputError",
     "Kernel",
     "Kind",
@@ -44,6 +47,7 @@ __all__ = [
     "atc",
     "calibrate",
     "compare",
+    "explain",
     "optimize",
     "rules",
     "targets",
@@ -60,6 +64,7 @@ _HOMES = {
     "egraph.terms": ["Node", "Refusal", "Value"],
     "extract.operator_graph": ["OperatorGraph"],
     "extract.strategies.protocol": ["Strategy"],
+    "explaining": ["Explanation", "explain"],
     "pipeline": ["optimize", "verify"],
     "result": ["Result"],
     "sweeps": ["Comparison", "compare"],

@@ -58,9 +58,10 @@ def rules_for(strategy: Strategy, rules: RuleSet) -> RuleSet:
     return RuleSet(rules.known, rules.enabled - dropped)
 
 
-def _turn(rule: Rule) -> tuple[bool, bool]:
-    """Users' rules first, then recognition, as any other rule may take a piece of what it would match."""
-    return not rule.origin, rule.family not in _RECOGNISING
+def _turn(rule: Rule) -> tuple[bool, ...]:
+    """Users' rules first. Then recognition, since another rule may take a piece of what it would match. Siblings
+    merge last, once each has absorbed what it can."""
+    return not rule.origin, rule.family not in _RECOGNISING, rule.group_by is not None
 
 
 def rewrite_order(names: Sequence[str] | None, rules: RuleSet) -> list[str]:

@@ -96,6 +96,26 @@ def compare(
 
 
 @app.command()
+@searching
+def explain(
+    model: Annotated[Path, Argument(help="An .onnx or .onnxtxt file.", readable=False)],
+    node: Annotated[str | None, Option(metavar="NAME", help="Its kernel, and why its neighbours are not in it.")] = None,
+    rule: Annotated[str | None, Option(metavar="NAME", help="Where it matched, or why it did not.")] = None,
+    fuse: Annotated[str | None, Option(metavar="A,B", help="The price of these nodes in one kernel.")] = None,
+    separate: Annotated[str | None, Option(metavar="A,B", help="The price of keeping these nodes apart.")] = None,
+    target: Annotated[str, Option(help="As for optimize.")] = defaults.TARGET,
+    strategy: Annotated[str, Option(help="As for optimize.")] = "optimal",
+    **options: Any,
+) -> None:
+    """Say why the plan is as it is, and what another would cost."""
+    with _progress():
+        explanation = eqfuse.explain(
+            model, node=node, rule=rule, fuse=fuse, separate=separate, target=target, strategy=strategy, **options
+        )
+    print(explanation)
+
+
+@app.command()
 def verify(
     original: Annotated[Path, Argument(readable=False)],
     candidate: Annotated[Path, Argument(readable=False)],

@@ -3,7 +3,10 @@
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass, RemoveUnusedFunctionsPass
 
+from eqfuse.backends.emit_functions import DOMAIN
 from eqfuse.backends.naming import Names
+
+KERNEL = "eqfuse.kernel"  # in the `meta` of a node that came from one of our own fused kernels: which one
 
 
 def inline_functions(model: ir.Model) -> None:
@@ -17,7 +20,12 @@ def inline_functions(model: ir.Model) -> None:
         if all(imports.setdefault(domain, version) == version for domain, version in function.opset_imports.items())
     }
     defined = {function.domain for function in model.functions.values()}
+    for serial, call in enumerate(node for node in model.graph.all_nodes() if node.domain == DOMAIN):
+        call.metadata_props[KERNEL] = str(serial)  # the inliner hands a call's metadata on to the nodes of its body
     InlinePass(criteria=lambda function: function.identifier() in agreeing)(model)
+    for node in model.graph.all_nodes():
+        if KERNEL in node.metadata_props:
+            node.meta[KERNEL] = node.metadata_props.pop(KERNEL)
     RemoveUnusedFunctionsPass()(model)  # type: ignore[no-untyped-call]
     graphs = [model.graph, *(function.graph for function in model.functions.values())]
     used = {node.domain for graph in graphs for node in graph.all_nodes()}

@@ -59,7 +59,8 @@ def from_file(target: str | os.PathLike[str] | Target) -> str | os.PathLike[str]
 
 
 def installed_targets() -> list[TargetRow]:
-    return [TargetRow(p.name, "", f"installed: {p.value}", UserTarget(p).unit, "its own") for p in _installed().values()]
+    points = _installed().values()
+    return [TargetRow(p.name, "", f"installed: {p.value}", UserTarget(p).unit, "its own") for p in points]
 
 
 def _installed() -> dict[str, EntryPoint]:

@@ -75,13 +75,13 @@ def _costs(outcome: Outcome) -> dict[str, float]:
     return {"cost": outcome.plan.cost, "unfused_cost": outcome.unfused.cost, "lower_bound": outcome.lower_bound}
 
 
-def _launches(step: Step) -> bool:
+def launches(step: Step) -> bool:
     kernel = step.kernel
     return not kernel.in_place and any(node.kind not in (Kind.VIEW, Kind.HOST, Kind.CONSTANT) for node in kernel.nodes)
 
 
 def _totals(plan: Plan) -> dict[str, int]:
-    return {"operators": len(plan.nodes), "kernels": sum(map(_launches, plan.steps)), "traffic": plan.traffic}
+    return {"operators": len(plan.nodes), "kernels": sum(map(launches, plan.steps)), "traffic": plan.traffic}
 
 
 def _name(value: Value, emitted: Emitted) -> str:
@@ -98,7 +98,7 @@ def _kernel(step: Step, emitted: Emitted) -> dict[str, Any]:
         "inputs": [_name(value, emitted) for value in kernel.inputs],
         "outputs": [_name(value, emitted) for value in kernel.stores],
         "cost": price.cost,
-        "launches": _launches(step),
+        "launches": launches(step),
         "traffic": price.traffic,
         "pipes": dict(price.pipes),
         "rules": list(step.rules),

@@ -3,9 +3,9 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from eqfuse.egraph.ancestry import Ancestry
 from eqfuse.egraph.kernels import Kernel, Plan, Step, Target
@@ -16,6 +16,7 @@ from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.extract.covering import covering_problem
 from eqfuse.extract.exact import exact
 from eqfuse.extract.greedy import greedy
+from eqfuse.extract.incumbent import TOLERANCE
 from eqfuse.extract.problem import Problem, Solution, schedule
 from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.rewrites import fusion
@@ -55,6 +56,10 @@ class Outcome:
     candidates: fusion.Candidates
     problem: Problem  # choice `i` is `candidates.steps[i]`
 
+    def own_graph(self) -> Ancestry:
+        """The e-graph without the nodes that the plan does not use."""
+        return Ancestry(self.program.graph, self.program.outputs, within=set(self.plan.nodes))
+
     def rules_matched(self) -> Counter[str]:
         return self.program.graph.folded + self.saturation.matched + self.candidates.matched
 
@@ -89,7 +94,10 @@ def search(program: Program, settings: Settings, clock: Clock) -> Outcome:
     if settings.baseline is not None:
         problem, solution = _follow(settings.baseline, planner, candidates, clock)
     else:
-        problem, solution = _extract(settings, planner, candidates, clock)
+        with clock.phase("fuse"):
+            planner.gate.deadline = clock.share(0.6)
+            seeds = list(planner.seeds(settings.baselines, program, clock.share(0.2)))
+        problem, solution = _extract(seeds, planner, candidates, clock, exactly=settings.strategy == "optimal")
     steps = candidates.steps
     plan = Plan(tuple(steps[i] for i in solution.chosen))
     late = ["time"] * planner.gate.timed_out
@@ -112,20 +120,41 @@ def _follow(
 
 
 def _extract(
-    settings: Settings, planner: Planner, candidates: fusion.Candidates, clock: Clock
+    seeds: Sequence[Plan], planner: Planner, candidates: fusion.Candidates, clock: Clock, *, exactly: bool = True
 ) -> tuple[Problem, Solution]:
+    """The best plan among the family's kernels and the seeds'. It is no dearer than any seed."""
     with clock.phase("fuse"):
-        planner.gate.deadline = clock.share(0.6)
-        seeds = list(planner.seeds(settings.baselines, clock.share(0.2)))
         for step in {step.kernel: step for seed in seeds for step in seed.steps}.values():
             candidates.add(step)
         candidates.grow(clock.share(0.5))
     with clock.phase("extract"):
-        steps = candidates.steps
-        problem = covering_problem(candidates.ancestry, steps, recompute=candidates.recompute)
-        index = {candidates.key(step.kernel): i for i, step in enumerate(steps)}
-        starts = [[index[candidates.key(kernel)] for kernel in seed.kernels] for seed in seeds]
-        return problem, (greedy if settings.strategy == "greedy" else exact)(problem, starts, clock.deadline)
+        while True:
+            steps = candidates.steps
+            problem = covering_problem(candidates.ancestry, steps, recompute=candidates.recompute)
+            index = {candidates.key(step.kernel): i for i, step in enumerate(steps)}
+            starts = [[index[candidates.key(kernel)] for kernel in seed.kernels] for seed in seeds]
+            solution = (exact if exactly else greedy)(problem, starts, clock.deadline)
+            if not (exactly and solution.optimal):
+                return problem, solution
+            # Kernels with several roots come only from seeds, and none may have had the optimum's rewrites.
+            plan, planner.gate.deadline = Plan(tuple(steps[i] for i in solution.chosen)), clock.deadline
+            merged = planner.merged(planner.graph_of(plan), [kernel.nodes for kernel in plan.kernels])
+            if merged.cost >= plan.cost * (1 - TOLERANCE):
+                return problem, solution
+            seeds = [merged]
+            for step in merged.steps:
+                candidates.add(step)
+
+
+def best_partition(outcome: Outcome, settings: Settings, clock: Clock) -> Solution:
+    """The cheapest way to fuse the very graph that a baseline fused."""
+    candidates = fusion.Candidates(outcome.own_graph(), settings.target, settings.rules)
+    planner = Planner(candidates, outcome.saturation, settings.rules)
+    planner.gate.deadline = clock.share(0.6)
+    graph = planner.graph_of(outcome.plan)
+    rivals = [planner.follow(baseline, graph) for baseline in settings.baselines]
+    _, solution = _extract([outcome.plan, planner.merged(graph), *rivals], planner, candidates, clock)
+    return replace(solution, optimal=solution.optimal and not (candidates.limits_hit or planner.gate.timed_out))
 
 
 def _alone(node: Node, target: Target) -> Step:

@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TypeAlias
 
 from eqfuse.baselines import rewrite_order
 from eqfuse.egraph import destructive
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.kernels import Kernel, Plan, Step
+from eqfuse.egraph.lifting import Program
 from eqfuse.egraph.rules import RuleSet
 from eqfuse.egraph.saturation import Saturation
 from eqfuse.egraph.terms import Node, Refusal, Value
@@ -15,7 +17,8 @@ from eqfuse.extract.covering import covering_problem
 from eqfuse.extract.greedy import greedy
 from eqfuse.extract.merging import merge_greedily
 from eqfuse.extract.operator_graph import OperatorGraph
-from eqfuse.extract.strategies.protocol import Gate, Strategy, plan_of, rewrites_of
+from eqfuse.extract.strategies.protocol import Gate, IllegalGroupError, Strategy, plan_of, rewrites_of
+from eqfuse.inlining import KERNEL
 from eqfuse.rewrites.fusion import Candidates
 
 Admits: TypeAlias = Callable[[str, Sequence[Node]], bool]
@@ -29,9 +32,9 @@ class Planner:
         self._costs = {step.kernel.nodes[0]: step.price.cost for step in reversed(candidates.singles)}
         self._rewritten: dict[tuple[tuple[str, ...] | None, Admits | None], OperatorGraph] = {}
 
-    def follow(self, strategy: Strategy) -> Plan:
-        """A strategy's own plan."""
-        graph = self.rewritten(rewrites_of(strategy), getattr(strategy, "admits", None))
+    def follow(self, strategy: Strategy, graph: OperatorGraph | None = None) -> Plan:
+        """A strategy's plan, by default for the graph that its own rewrites give."""
+        graph = graph or self.rewritten(rewrites_of(strategy), getattr(strategy, "admits", None))
         return plan_of(graph, strategy.groups(graph, self.gate), self.gate, strategy.name)
 
     def rewritten(self, names: tuple[str, ...] | None, admits: Admits | None = None) -> OperatorGraph:
@@ -45,19 +48,39 @@ class Planner:
                 only_if_cheaper=names is None,
                 deadline=self.gate.deadline,
             )
-            self._rewritten[names, admits] = self._graph(self._alone(node, stores) for node, stores in nodes.items())
+            graph = self._graph(self._alone(node, stores) for node, stores in nodes.items())
+            self._rewritten[names, admits] = graph.with_integer_layers(self.gate.step) if names is None else graph
         return self._rewritten[names, admits]
 
-    def seeds(self, baselines: Sequence[Strategy], deadline: float | None) -> Iterator[Plan]:
-        """The baselines' plans, and greedy merging's of the cheapest unfused program and of the model's own."""
+    def seeds(self, baselines: Sequence[Strategy], program: Program, deadline: float | None) -> Iterator[Plan]:
+        """The baselines' plans, and greedy merging's of their graph, the cheapest unfused one and the model's own."""
         yield from map(self.follow, baselines)
         ancestry, singles = self._candidates.ancestry, self._candidates.singles
         cheapest = self._graph(singles[i] for i in greedy(covering_problem(ancestry, singles), (), deadline).chosen)
-        for graph in {frozenset(graph.steps): graph for graph in (cheapest, self.rewritten(()))}.values():
-            yield self._merged(graph)
+        graphs = [cheapest.with_integer_layers(self.gate.step), self.rewritten(None), self.rewritten(())]
+        for graph in {frozenset(graph.steps): graph for graph in graphs}.values():
+            yield self.merged(graph)
+            if earlier := _earlier_kernels(graph, program):
+                yield self.merged(graph, earlier)
+                with suppress(IllegalGroupError):  # on another target, say
+                    yield plan_of(graph, earlier, self.gate, "greedy")
 
-    def _merged(self, graph: OperatorGraph, start: Iterable[Collection[Node]] = ()) -> Plan:
+    def merged(self, graph: OperatorGraph, start: Iterable[Collection[Node]] = ()) -> Plan:
         return plan_of(graph, merge_greedily(graph, self.gate, start), self.gate, "greedy")
+
+    def graph_of(self, plan: Plan) -> OperatorGraph:
+        """The program that a plan fuses. Of two ways in which its kernels compute a value, it takes the first."""
+        maker: dict[Value, Node] = {}
+        for node in plan.nodes:
+            for value in self._candidates.ancestry.useful_outputs(node):
+                maker.setdefault(value, node)
+        needed = set(self._candidates.ancestry.outputs)
+        singles = []
+        for node in reversed(plan.nodes):
+            if stores := [v for v in dict.fromkeys(node.outputs) if v in needed and maker.get(v) is node]:
+                needed.update(node.inputs)
+                singles.append(self._alone(node, stores))
+        return self._graph(reversed(singles))
 
     def _graph(self, singles: Iterable[Step]) -> OperatorGraph:
         candidates = self._candidates
@@ -68,6 +91,17 @@ class Planner:
         if isinstance(step, Refusal):
             raise cannot_run(self.gate.name, node, step)
         return step
+
+
+def _earlier_kernels(graph: OperatorGraph, program: Program) -> list[list[Node]]:
+    """If the model is our own output, the operators of each kernel that it was fused into."""
+    sources = (node.source for node in program.operators if node.source is not None)
+    kernel_of = {source.name: source.meta[KERNEL] for source in sources if KERNEL in source.meta}
+    groups: dict[str, list[Node]] = {}
+    for node in graph.operators if kernel_of else ():
+        for kernel in dict.fromkeys(kernel_of[name] for name in node.sources if name in kernel_of):
+            groups.setdefault(kernel, []).append(node)
+    return list(groups.values())
 
 
 def cannot_run(target: str, node: Node, refusal: Refusal) -> InputError:

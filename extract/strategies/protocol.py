@@ -14,6 +14,10 @@ from eqfuse.extract.problem import expired
 _NAMED = 6  # nodes of a group that an error names
 
 
+class IllegalGroupError(InputError):
+    """A strategy returned a group that cannot be a kernel of its plan."""
+
+
 @runtime_checkable
 class Strategy(Protocol):
     """A way to fuse one fixed graph.
@@ -34,7 +38,7 @@ class Strategy(Protocol):
 
 def rewrites_of(strategy: Strategy) -> tuple[str, ...] | None:
     names: Iterable[str] | None = getattr(strategy, "rewrites", None)
-    return None if names is None else tuple(names)
+    return None if names is None else (names,) if isinstance(names, str) else tuple(names)
 
 
 class Untouched:
@@ -91,12 +95,12 @@ class Gate:
 def plan_of(graph: OperatorGraph, groups: Iterable[Collection[Node]], gate: Gate, author: str) -> Plan:
     """The plan that runs `groups`. One that is illegal, or lies on a cycle, is refused by name."""
 
-    def refuse(nodes: Iterable[Node], reason: str) -> InputError:
+    def refuse(nodes: Iterable[Node], reason: str) -> IllegalGroupError:
         names = [
             node.sources[0] if node.sources else node.name for node in sorted(nodes, key=graph.position.__getitem__)
         ]
         listed = ", ".join(names[:_NAMED]) + f" and {len(names) - _NAMED} more" * (len(names) > _NAMED)
-        return InputError(f"The strategy {author} returned the group [{listed}], but {reason}; split that group.")
+        return IllegalGroupError(f"The strategy {author} returned the group [{listed}], but {reason}; change it.")
 
     parts = _completed(graph, groups, author)
     runs = Counter(node for part in parts for node in part)

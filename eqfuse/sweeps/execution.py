@@ -1,0 +1,76 @@
+"""Running trials here, in processes of our own, or on the caller's executor. No failure loses another's result."""
+
+import logging
+import multiprocessing
+import signal
+import warnings
+from collections.abc import Sequence
+from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from typing import Any
+
+from eqfuse.egraph.errors import EqfuseError, EqfuseWarning
+from eqfuse.sweeps.trials import Findings, Trial, attempt, failure
+
+
+def run_trials(trials: Sequence[Trial], jobs: int, executor: Executor | None) -> list[Findings]:
+    """The findings, in the order of the trials."""
+    if executor is None and jobs == 1:
+        return [Findings(trial, **attempt(trial)) for trial in trials]
+    results = _in_processes(trials, jobs) if executor is None else _on(executor, trials)
+    findings = [
+        Findings(trial, **(failure(trial, result) if isinstance(result, BaseException) else result))
+        for trial, result in zip(trials, results, strict=True)
+    ]
+    for note in dict.fromkeys(note for found in findings for note in found.warnings):
+        warnings.warn(note, EqfuseWarning, stacklevel=3)
+    return findings
+
+
+def _on(executor: Executor, trials: Sequence[Trial]) -> list[dict[str, Any] | BaseException]:
+    futures = [_submit(executor, trial) for trial in trials]
+    results: list[dict[str, Any] | BaseException] = []
+    try:
+        for future in futures:
+            logging.getLogger("eqfuse.progress").info("%d of %d runs done", len(results), len(futures))
+            try:
+                results.append(future.result())
+            except Exception as error:  # the worker died, or the trial could not be sent to it
+                results.append(error)
+    finally:
+        for future in futures:
+            future.cancel()
+    return results
+
+
+def _submit(executor: Executor, trial: Trial) -> Future[dict[str, Any]]:
+    try:
+        return executor.submit(attempt, trial)
+    except Exception as error:
+        refused: Future[dict[str, Any]] = Future()
+        refused.set_exception(error)
+        return refused
+
+
+def _in_processes(trials: Sequence[Trial], jobs: int) -> list[dict[str, Any] | BaseException]:
+    """A process that dies takes its whole pool along, so what that cut short is run again, each trial alone."""
+    others = set(multiprocessing.active_children())
+    context = multiprocessing.get_context(
+        "spawn"
+    )  # a fork would inherit the locks of egglog's and onnxruntime's threads
+    with ProcessPoolExecutor(min(jobs, len(trials)), context, _start_worker) as pool:
+        try:
+            results = _on(pool, trials)
+        except KeyboardInterrupt:
+            for worker in set(multiprocessing.active_children()) - others:
+                worker.kill()
+            raise
+    died = EqfuseError("The process of this run ended abruptly; if memory ran out, use fewer --jobs.")
+    for i, trial in enumerate(trials):
+        if isinstance(results[i], BrokenExecutor):
+            results[i] = died if len(trials) == 1 else _in_processes([trial], 1)[0]
+    return results
+
+
+def _start_worker() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # end without a traceback
+    warnings.simplefilter("ignore", EqfuseWarning)  # they travel back with the findings
