@@ -35,7 +35,7 @@ def convert_alone(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
 
 def _converted(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
     converted = onnx.version_converter.convert_version(model, opset)
-    context = onnx.checker.C.CheckerContext()  # type: ignore[attr-defined]
+    context = onnx.checker.C.CheckerContext()
     context.ir_version, context.opset_imports = onnx.IR_VERSION, {"": opset}
     for node in converted.graph.node:
         onnx.checker.check_node(node, context)

@@ -8,6 +8,7 @@ head of k and v repeated for a group of queries. A second rule absorbs the split
 The node is the standard operator where the opset has it, and otherwise carries `nan_guard` and means exactly what was
 written. Either gives the written-out answer under every mask of finite numbers and -inf. Scores that are themselves NaN
 or infinite may show as NaN where a Where mask, or for the standard operator a NaN guard, would have hidden them.
+onnxruntime refuses to run the standard operator, though not the definition, on an empty batch or sequence.
 """
 
 import numpy as np
@@ -59,7 +60,7 @@ def recognise_attention(
         return None
     tracer = Tracer(graph)
     logits = _logits(tracer, softmax, weights, trail)
-    scores, values = logits and read_scores(tracer, logits), read_values(node, weights)
+    scores, values = read_scores(tracer, logits) if logits else None, read_values(node, weights)
     if scores is None or values is None or values[0].shape[:-2] not in _leads(weights.shape[:-2]):
         return None
     lead = _batch_and_heads(tracer, scores)

@@ -181,7 +181,7 @@ def _unrepeated(tracer: Tracer, operand: Operand) -> Operand | None:
     if heads is None or dims.product(after[grown[0] + 1 :]) != dims.product(value.shape[axis + 1 :]):
         return None
     once = tracer.reshape(node.inputs[0], (*value.shape[:axis], heads, *value.shape[axis + 1 :]))
-    return once and replace(operand, value=once, seen=(*operand.seen, node))
+    return replace(operand, value=once, seen=(*operand.seen, node)) if once else None
 
 
 def as_heads(tracer: Tracer, options: list[Operand], lead: Shape) -> tuple[Value, Operand] | None:
@@ -191,4 +191,4 @@ def as_heads(tracer: Tracer, options: list[Operand], lead: Shape) -> tuple[Value
     if chosen is None:
         return None
     value = tracer.reshape(transpose(chosen.value, chosen.perm), (*lead, *chosen.shape[-2:]))
-    return value and (value, chosen)
+    return (value, chosen) if value else None

@@ -93,7 +93,7 @@ def _contracted(graph: EGraph, left: _Term, right: _Term, needed: str) -> _Term 
         return None
     result = MatMul(first, second)
     shaped = sizes.reshape(graph, result, (*result.shape[: len(batch)], *left.sizes(rows), *right.sizes(columns)))
-    return shaped and _Term(shaped, letters)
+    return _Term(shaped, letters) if shaped else None
 
 
 def _spread(term: _Term, letters: str) -> Value:

@@ -6,7 +6,7 @@
     GroupNormalization(x, s, b)    = the same over groups of channels and the spatial axes
 
 A norm is first recognised bare, with s = 1 and b = 0. It then takes in the Casts around it and the scales and biases
-after it, as the model's own norms do.
+after it, as the model's own norms do. Doubles are left alone: `epsilon` and the statistics are single precision.
 """
 
 import math
@@ -34,6 +34,7 @@ from eqfuse.egraph.ops import (
     RMSNormalization,
     Sqrt,
     Sub,
+    Transpose,
 )
 from eqfuse.egraph.patterns import Pattern, any_of, maybe, optional, uniform, variables
 from eqfuse.egraph.rules import Axes, rule
@@ -89,6 +90,21 @@ def recognise_instance_norm(x: Value, axes: Axes, epsilon: Value, node: Node) ->
     # A single static axis is a layer norm's, which can take in the scale that follows.
     is_row = len(axes) == 1 and isinstance(x.shape[-1], int)
     return _instance_norm(x, axes, epsilon) if recognisable(node) and not is_row else None
+
+
+@rule(Add(Mul(_rms(Sub(x, _MEAN).bound(centred), centred), scale), bias))
+def recognise_channel_norm(x: Value, axes: Axes, epsilon: Value, scale: Value, bias: Value, node: Node) -> Value | None:
+    """A layer norm along one inner axis, with its scale and bias, is a LayerNormalization between Transposes."""
+    [axis, *others] = axes
+    if others or axis == x.rank - 1 or node.derivation is not None or not recognisable(node):
+        return None
+    perm = (*range(axis), *range(axis + 1, x.rank), axis)
+    gamma, beta = (_along(operand, x, range(axis, axis + 1)) for operand in (scale, bias))
+    bare = _layer_norm(Transpose(x, perm=perm), (x.rank - 1,), epsilon)
+    if bare is None or gamma is None or beta is None:
+        return None
+    named = bare.nodes[0]
+    return Transpose(rebuild(named, named.inputs[0], gamma, beta), perm=[perm.index(i) for i in range(x.rank)])
 
 
 @rule(
@@ -196,8 +212,14 @@ def _as_parameter(operand: Value, norm: Node) -> Value | None:
     """An operand that broadcasts over a norm's result, in the shape of the norm's scale, if it varies only as that."""
     x = norm.inputs[0]
     varying = range(1, 2) if norm.name in _PER_CHANNEL else range(norm["axis"], x.rank)
+    fits = norm.inputs[1].shape == tuple(x.shape[axis] for axis in varying)
+    return _along(operand, x, varying) if fits else None
+
+
+def _along(operand: Value, x: Value, varying: range) -> Value | None:
+    """An operand that broadcasts over `x`, with only the axes `varying`, if it has no others."""
     shape = dims.static(x.shape[axis] for axis in varying)
-    if not shape or 0 in shape or operand.rank > x.rank or norm.inputs[1].shape != shape:
+    if not shape or 0 in shape or operand.rank > x.rank:
         return None
     if (number := uniform(operand)) is not None:
         return _filled(shape, number, operand.dtype)

@@ -22,6 +22,10 @@ def moments(**weights):
     return model(standardised(square="Mul(c, c)", tail=tail), **weights)
 
 
+def channels_first(**weights):
+    return model(standardised("1", tail="d = Sqrt(v)  n = Div(c, d)  a = Mul(s, n)  y = Add(a, b)"), "N,4,4", **weights)
+
+
 def grouped(shape, opset=17, scale=1):
     return model(
         "g = Reshape(x, groups)  n = InstanceNormalization <epsilon = 0.01> (g, s, b)  z = Shape(x)  y = Reshape(n, z)",
@@ -66,6 +70,7 @@ EXAMPLES = {
         model(standardised("1, 2", square="Mul(c, c)", tail=RECIPROCAL)),
     ],
     "recognise_instance_norm": [model(standardised("2, 3"), "N,4,H,W"), model(standardised(), "N,4,T")],
+    "recognise_channel_norm": [channels_first(s=(4, 1), b=(1, 4, 1))],
     "recognise_moments_norm": [moments(s=(6,), b=(1, 1, 6))],
     "recognise_group_norm": [grouped([0, 2, -1]), grouped([0, 2, -1], opset=18), grouped([0, 1, -1], opset=21)],
     "casts_into_norm": [widened("LayerNormalization"), widened("RMSNormalization")],
@@ -98,6 +103,7 @@ NEAR_MISSES = {
         model(standardised().replace("eps", "e"), e=np.linspace(0.1, 1, 6, dtype=np.float32)),
     ],
     "recognise_instance_norm": [model(standardised("2"), "N,4,H,W"), model(standardised("2, 3"), "N,C,H,W")],
+    "recognise_channel_norm": [channels_first(s=(4,), b=(4, 1))],
     "recognise_moments_norm": [moments(s=(4, 1), b=(6,))],
     "recognise_group_norm": [grouped([0, 3, -1]), grouped([1, 2, -1]), grouped([0, 2, -1], scale=2)],
     "casts_into_norm": [widened("LayerNormalization", scale=1e5)],
