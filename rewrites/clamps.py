@@ -19,6 +19,7 @@ from eqfuse.rewrites.makers import is_first_maker
 x, inner, maker = variables("x inner maker")
 
 _FLOATS = (DataType.FLOAT16, DataType.FLOAT, DataType.DOUBLE)
+_DOUBLE_CLIP_OPSET = 12  # in onnxruntime
 _clamp = any_of("Relu", "Clip", "Max", "Min")
 
 
@@ -58,7 +59,10 @@ def merge_clamps(maker: Node, inner: Value, node: Node, graph: EGraph) -> Value 
     low, high = (min(max(bound, second.low), second.high) for bound in (first.low, first.high))
     if (low, high) == (first.low, first.high):
         return inner
-    return Relu(first.operand) if (low, high) == (0, math.inf) else Clip(first.operand, low, high)
+    if (low, high) == (0, math.inf):
+        return Relu(first.operand)
+    runs = inner.dtype != DataType.DOUBLE or graph.opset >= _DOUBLE_CLIP_OPSET
+    return Clip(first.operand, low, high) if runs else None
 
 
 @rule(Max(x.where(lambda value: value.dtype in _FLOATS), 0))

@@ -19,7 +19,6 @@ from eqfuse.egraph.ops import ConstantOfShape, Expand, Gather
 from eqfuse.egraph.patterns import ANY, variables
 from eqfuse.egraph.rules import rule
 from eqfuse.egraph.terms import Node, Value
-from eqfuse.rewrites.makers import is_first_maker
 from eqfuse.rewrites.views import broadcast_reader, view
 
 x, target, maker, wide, narrow = variables("x target maker wide narrow")
@@ -35,10 +34,10 @@ def _unstretched(maker: Node) -> Value:
 
 
 @rule(broadcast_reader(_stretched))
-def skip_expand(maker: Node, wide: Value, target: Value, root: Value, node: Node, graph: EGraph) -> Value | None:
+def skip_expand(maker: Node, wide: Value, target: Value, root: Value, node: Node) -> Value | None:
     """An Expand goes where its reader broadcasts anyway, and else moves behind an elementwise reader."""
     small = _unstretched(maker)
-    if root.on_host or root.const or small.type == wide.type or not is_first_maker(graph, maker):
+    if root.on_host or root.const or small.type == wide.type:
         return None
     if maker.name == "ConstantOfShape" and wide.const is not None:
         return None  # a weight

@@ -110,4 +110,5 @@ def mask_once(mask: Value, inner: Value, graph: EGraph) -> Value | None:
     maker = first_maker(graph, mask)
     while maker is not None and maker.kind is Kind.VIEW:
         maker = first_maker(graph, maker.inputs[0])
-    return inner if maker is not None and maker.name == "Cast" and maker.inputs[0].dtype == DataType.BOOL else None
+    is_cast = maker is not None and maker.op.operator is not None and maker.name == "Cast"
+    return inner if maker and is_cast and maker.inputs[0].dtype == DataType.BOOL else None

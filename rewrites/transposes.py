@@ -190,8 +190,7 @@ def transpose_product(a: Value, b: Value, c: Value | None, maker: Node, p: Perm,
         attrs = maker.op.attrs
         flags = {"transA": not attrs.get("transB"), "transB": not attrs.get("transA")}
         return Gemm(b, a, c and _Permutation(p).apply(c), **{**attrs, **flags})
-    makers = [first_maker(graph, factor) for factor in (a, b)]
-    transposed = [found is not None and found.op.attrs.get("perm") == _swap(found.output.rank) for found in makers]
-    if maker.name != "MatMul" or not any(transposed):
+    makers = [(first_maker(graph, factor), _swap(factor.rank)) for factor in (a, b)]
+    if maker.name != "MatMul" or not any(found and found.op.attrs.get("perm") == swap for found, swap in makers):
         return None
     return MatMul(Transpose(b, perm=_swap(b.rank)), Transpose(a, perm=_swap(a.rank)))
