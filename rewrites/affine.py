@@ -93,7 +93,9 @@ def is_step(node: Node) -> bool:
 
 def is_needed_anyway(graph: EGraph, value: Value) -> bool:
     """Whether the model computes with `value` in a way that no weight can absorb, so that folding saves nothing."""
-    return any(node.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and not is_step(node) for node in graph.readers(value))
+    readers = graph.readers(value)
+    readers += [later for node in readers if node.kind is Kind.VIEW for later in graph.readers(node.output)]
+    return any(node.kind in (Kind.ELEMENTWISE, Kind.REDUCTION) and not is_step(node) for node in readers)
 
 
 # Rules take a run of steps whole. Step by step, each of its stretches would become an alternative in every kernel.

@@ -45,6 +45,8 @@ def matmul_to_gemm(graph: EGraph, root: Value, inner: Node, a: Value, b: Value, 
 @rule(Gemm(a, b, rest()))
 def gemm_to_matmul(graph: EGraph, root: Value, node: Node, a: Value, b: Value) -> Value | None:
     """A Gemm is a MatMul and an Add."""
+    if node.derivation is not None:
+        return None  # whatever made it can make the MatMul too
     addend = node.input(2)
     if (layer := Layer.of(node, addend)) is not None:
         plain = layer.as_matmul()

@@ -25,7 +25,7 @@ from eqfuse.rewrites.affine import (
     shifting,
     step,
 )
-from eqfuse.rewrites.layers import Layer, is_layer_output, linear, made_by
+from eqfuse.rewrites.layers import Layer, is_layer_output, lineage, linear, made_by
 from eqfuse.rewrites.weights import known
 
 norm, gain, offset = variables("norm gain offset")
@@ -84,8 +84,10 @@ def _has_bias_to_come(graph: EGraph, layer: Layer) -> bool:
     """Whether a MatMul is matched again with the Add that follows it, which is the place for a shift."""
     if layer.node.name != "MatMul" or layer.bias:
         return False
-    adds = [node for node in graph.readers(layer.node.output) if node.name == "Add" and is_step(node)]
-    return any(Layer.of(layer.node, value) for node in adds for value in node.inputs if value.const)
+    family = lineage(layer.node)
+    adds = [node for kin in family for node in graph.readers(kin.output) if node.name == "Add" and is_step(node)]
+    biases = [*(kin.input(2) for kin in family), *(value for node in adds for value in node.inputs)]
+    return any(Layer.of(layer.node, bias) for bias in biases if bias and bias.const)
 
 
 @rule(linear(scaling(ANY) | shifting(ANY) | batch_norm(ANY).named(step)))
