@@ -34,7 +34,7 @@ class Regions:
         self._options = {
             value: fusable
             for value, nodes in makers.items()
-            if (fusable := [n for n in nodes if n.kind.fuses and n not in self._views] + self._direct_views(value))
+            if (fusable := [n for n in inner_makers(nodes) if n not in self._views] + self._direct_views(value))
         }
         self._depth = {value: (ancestry.needs[value].bit_count(), value.id) for value in self._options}
         self._successors = {
