@@ -5,7 +5,7 @@ import itertools
 import zlib
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from models import fusion_search, parse
 from toy_chip import toy
@@ -105,7 +105,7 @@ def has_several_roots(kernel):
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=["toy", "small UB", "Ascend910B2", "traffic", "erratic"])
-@settings(max_examples=80, deadline=None, derandomize=True)
+@settings(max_examples=80, deadline=None, derandomize=True, phases=[Phase.generate])
 @given(model=graphs())
 def test_search_finds_the_cheapest_cover(target, model):
     outcome = fusion_search(model, target)
