@@ -96,8 +96,9 @@ def matches_among(pattern: Pattern, nodes: Sequence[Node], makers: Makers, writt
 
 
 def matches_as_written(pattern: Pattern, written: InputGraph) -> list[Match]:
-    """The matches in the input graph, in the model's order. They may overlap."""
-    return list(matches_among(pattern, written.nodes, _written_makers, written))
+    """The matches in the input graph, in the model's order: one for each way to bind the variables."""
+    found = matches_among(pattern, written.nodes, _written_makers, written)
+    return list({(match.roots, match.nodes, frozenset(match.bindings.items())): match for match in found}.values())
 
 
 def escape(match: Match, written: InputGraph) -> Refusal | None:

@@ -79,6 +79,9 @@ class Refused:
     def names(self) -> list[str]:
         return source_names(self.nodes)
 
+    def as_json(self) -> dict[str, Any]:
+        return {"nodes": self.names, "gate": self.gate.value, "reason": self.reason}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Switch:

@@ -99,7 +99,7 @@ def compare(
 @searching
 def explain(
     model: Annotated[Path, Argument(help="An .onnx or .onnxtxt file.", readable=False)],
-    node: Annotated[str | None, Option(metavar="NAME", help="Its kernel, and why its neighbours are not in it.")] = None,
+    node: Annotated[str | None, Option(metavar="NAME", help="Its kernel, and why no neighbour is in it.")] = None,
     rule: Annotated[str | None, Option(metavar="NAME", help="Where it matched, or why it did not.")] = None,
     fuse: Annotated[str | None, Option(metavar="A,B", help="The price of these nodes in one kernel.")] = None,
     separate: Annotated[str | None, Option(metavar="A,B", help="The price of keeping these nodes apart.")] = None,

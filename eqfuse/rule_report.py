@@ -1,5 +1,6 @@
 """What became of users' rules and of forced ones, for the report."""
 
+from collections.abc import Hashable
 from typing import Any
 
 from eqfuse.constraints import offers
@@ -12,17 +13,15 @@ def refusals_of(rule: Switch, run: Run) -> list[Refused]:
     found = [*run.partitioned.refused, *(refused for outcome in run.outcomes for refused in outcome.saturation.refused)]
     if isinstance(rule, KernelRule) and rule.name in run.settings.rules.enabled:
         found = [o for outcome in run.outcomes for o in offers(rule, outcome.candidates) if isinstance(o, Refused)]
-    return list({(frozenset(r.names), r.gate, r.reason): r for r in reversed(found) if r.rule == rule.name}.values())[
-        ::-1
-    ]
+    distinct: dict[Hashable, Refused] = {}
+    for refused in (refused for refused in found if refused.rule == rule.name):
+        distinct.setdefault((frozenset(refused.names), refused.gate, refused.reason), refused)
+    return list(distinct.values())
 
 
 def user_rules(run: Run) -> dict[str, Any]:
     return {
-        rule.name: {
-            "origin": rule.origin,
-            "refused": [{"nodes": r.names, "gate": r.gate.value, "reason": r.reason} for r in refusals_of(rule, run)],
-        }
+        rule.name: {"origin": rule.origin, "refused": [refused.as_json() for refused in refusals_of(rule, run)]}
         for rule in run.settings.rules.known
         if rule.origin and rule.name in run.settings.rules.enabled
     }

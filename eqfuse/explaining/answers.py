@@ -1,0 +1,117 @@
+"""What every answer starts from, and the wording that they share."""
+
+import math
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from eqfuse.egraph.errors import InputError, unknown_name
+from eqfuse.egraph.kernels import Step
+from eqfuse.egraph.terms import Node
+from eqfuse.extract.incumbent import TOLERANCE
+from eqfuse.report import build_report
+from eqfuse.run import Run
+from eqfuse.search import Outcome
+from eqfuse.settings import ModelSource
+from eqfuse.summary import amount
+from eqfuse.verification import Verdict
+
+MOST_LISTED = 5  # in the text; the report has them all
+
+
+@dataclass(frozen=True)
+class Answer:
+    facts: Any  # JSON values
+    lines: Sequence[str]
+
+
+@dataclass(frozen=True)
+class Located:
+    """A node of the model, and the search of the graph that holds it."""
+
+    name: str
+    node: Node  # as lifting read it
+    outcome: Outcome
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.node.name})"
+
+    @property
+    def steps(self) -> list[Step]:
+        """The plan's kernels that do its work."""
+        return [step for step in self.outcome.plan.steps if any(self.name in n.sources for n in step.kernel.nodes)]
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    model: ModelSource
+    run: Run
+
+    @cached_property
+    def report(self) -> dict[str, Any]:
+        return build_report(self.run, self.run.emit(as_functions=True), Verdict("unverified", "Nothing was run."))
+
+    def kernel(self, step: Step) -> dict[str, Any]:
+        """A kernel of the plan as the report of `optimize` has it."""
+        rows = [row for graph in (self.report, *self.report["subgraphs"]) for row in graph["kernels"]]
+        steps = [step for outcome in self.run.outcomes for step in outcome.plan.steps]
+        row: dict[str, Any] = next(row for row, known in zip(rows, steps, strict=True) if known is step)
+        return row
+
+    def locate(self, name: str) -> Located:
+        """The node of this name, or else the one that computes the tensor of this name."""
+        nodes = [(node, outcome) for outcome in self.run.outcomes for node in outcome.program.operators]
+        known = {
+            value.name: Located(node.sources[0], node, outcome)
+            for node, outcome in nodes
+            if node.source is not None
+            for value in node.source.outputs
+            if value.name
+        }
+        known |= {source: Located(source, node, outcome) for node, outcome in nodes for source in node.sources}
+        if name not in known:
+            raise unknown_name("operator", name, known, "give the name of a node, or of a tensor that one computes")
+        return known[name]
+
+    def locate_all(self, names: Sequence[str]) -> list[Located]:
+        nodes = list({node.name: node for node in map(self.locate, names)}.values())
+        if len(nodes) < 2:
+            raise InputError(f"{' and '.join(names)} name the same node; give two different ones.")
+        return nodes
+
+    def deadline(self) -> float | None:
+        """Each further search has the whole time limit."""
+        limit = self.run.settings.time_limit
+        return time.monotonic() + limit if math.isfinite(limit) else None
+
+    def amount(self, cost: float) -> str:
+        return amount(cost, self.run.settings.target.unit)
+
+    def extra(self, before: float, after: float) -> float:
+        """The difference of two costs, which is 0 within the solver's tolerance."""
+        return 0.0 if math.isclose(before, after, rel_tol=TOLERANCE) else after - before
+
+    def compared(self, extra: float, proven: bool) -> str:
+        """How another plan's cost compares with this one's."""
+        doubt = "" if proven and self.report["status"] == "optimal" else ", among the plans found"
+        if not extra:
+            return f"the same cost{doubt}"
+        share = f" ({extra / self.run.cost:+.2%})" if self.run.cost else ""
+        return f"{'dearer' if extra > 0 else 'cheaper'} by {self.amount(abs(extra))}{share}{doubt}"
+
+    def heading(self) -> Answer:
+        facts = {key: self.report[key] for key in ("target", "strategy", "unit", "dims", "cost", "status")}
+        cost = f"{'predicted ' * (facts['unit'] == 'us')}{self.amount(facts['cost'])}"
+        sizes = "".join(f", {name}={size}" for name, size in facts["dims"].items())
+        return Answer(facts, [f"plan on {facts['target']}{sizes}: {cost}, {facts['status']}"])
+
+
+def shortened(names: Iterable[str], most: int = 8) -> str:
+    names = list(names)
+    return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
+
+
+def times(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
