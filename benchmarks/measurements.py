@@ -13,7 +13,6 @@ from corpus import CORPUS, built_models
 from processes import PEERS, count_nodes, run_eqfuse, run_peer
 
 import eqfuse
-from eqfuse.extract.gym import extract_file
 
 Rows = Iterator[list[object]]
 
@@ -124,5 +123,5 @@ def egraphs() -> Rows:
     yield ["E-graph", "Cost", "Status", "Seconds"]
     for path in sorted(Path(os.environ["EQFUSE_EGRAPHS"]).glob("*.json")):
         start = time.monotonic()
-        report = extract_file(path, time_limit=60)
+        report = eqfuse.extract_egraph(path)
         yield [f"`{path.stem}`", f"{report['cost']:.6f}", _status(report), f"{time.monotonic() - start:.1f}"]

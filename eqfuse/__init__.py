@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from eqfuse.egraph.kernels import Kernel, Price, Target
     from eqfuse.egraph.operators import Kind
     from eqfuse.egraph.terms import Node, Refusal, Value
+    from eqfuse.egraph_files import extract_egraph
     from eqfuse.extract.operator_graph import OperatorGraph
     from eqfuse.extract.strategies.protocol import Strategy
     from eqfuse.explaining import Explanation, explain
@@ -48,6 +49,7 @@ __all__ = [
     "calibrate",
     "compare",
     "explain",
+    "extract_egraph",
     "optimize",
     "rules",
     "targets",
@@ -62,6 +64,7 @@ _HOMES = {
     "egraph.kernels": ["Kernel", "Price", "Target"],
     "egraph.operators": ["Kind"],
     "egraph.terms": ["Node", "Refusal", "Value"],
+    "egraph_files": ["extract_egraph"],
     "extract.operator_graph": ["OperatorGraph"],
     "extract.strategies.protocol": ["Strategy"],
     "explaining": ["Explanation", "explain"],

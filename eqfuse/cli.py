@@ -17,7 +17,7 @@ from typer import Argument, Option
 import eqfuse
 from eqfuse import defaults
 from eqfuse.egraph.errors import EqfuseError, EqfuseWarning, InputError
-from eqfuse.flags import InputShape, Passes, searching
+from eqfuse.flags import InputShape, Passes, TimeLimit, searching
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -164,6 +164,17 @@ def calibrate(
 ) -> None:
     """Fit a chip's cost model to measured kernel times."""
     print(eqfuse.calibrate(profile, target=target, output=output, predict=predict))
+
+
+@app.command()
+def extract(
+    egraph: Annotated[Path, Argument(help="An e-graph in extraction-gym's JSON.", readable=False)],
+    time_limit: TimeLimit = defaults.EXTRACT_TIME_LIMIT,
+    report: Annotated[Path | None, Option(metavar="R.json", help="Write the chosen nodes here.")] = None,
+) -> None:
+    """Find the cheapest term of any e-graph, with shared nodes paid once."""
+    found = eqfuse.extract_egraph(egraph, time_limit=time_limit, report=report)
+    print(f"cost {found['cost']:.10g}, lower bound {found['lower_bound']:.10g}: {found['status']}")
 
 
 @app.command()

@@ -9,6 +9,7 @@ from typer import Option
 
 from eqfuse import defaults
 
+TimeLimit = Annotated[float, Option(metavar="SECONDS", help="Then take the best plan yet.")]
 InputShape = Annotated[str | None, Option(metavar="SHAPES", help='Fix input shapes, as in "x:1,3,224,224;y:1,128".')]
 Passes = Annotated[list[str] | None, Option(metavar="PATH", help="Load your own rules from a .py file or a folder.")]
 
@@ -17,7 +18,7 @@ def _search_options(
     *,
     input_shape: InputShape = None,
     dim: Annotated[list[str] | None, Option(metavar="NAME=SIZE", help="Price a dynamic dimension at a size.")] = None,
-    time_limit: Annotated[float, Option(metavar="SECONDS", help="Then take the best plan yet.")] = defaults.TIME_LIMIT,
+    time_limit: TimeLimit = defaults.TIME_LIMIT,
     enable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch on a rule or a family.")] = None,
     disable: Annotated[list[str] | None, Option(metavar="RULE", help="Switch off a rule or a family.")] = None,
     fusion_switch_file: Annotated[

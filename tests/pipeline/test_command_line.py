@@ -14,7 +14,6 @@ from eqfuse import cli
 from eqfuse.egraph.ops import Neg, Relu, Tanh
 from eqfuse.egraph.patterns import variables
 from eqfuse.egraph.rules import rule
-from eqfuse.extract.gym import extract_file
 from eqfuse.rewrites import library
 
 TEXT = """g (float[batch,seq,16] x) => (float[batch,seq,16] y) {
@@ -54,7 +53,10 @@ def test_optimize_writes_the_model_the_report_and_the_egraph(command, folder):
     assert report["seconds"].keys() >= {"lift", "rewrite", "fuse", "extract", "emit", "verify"}
     nodes = onnx.load("o.onnx").graph.node
     assert [(k["name"], k["outputs"]) for k in report["kernels"]] == [(node.name, list(node.output)) for node in nodes]
-    assert extract_file("e.json")["cost"] == pytest.approx(report["cost"])
+    assert command("extract", "e.json", "--report", "x.json")[0] == 0
+    extracted = json.loads((folder / "x.json").read_text())
+    assert (extracted["cost"], extracted["status"]) == (pytest.approx(report["cost"]), "optimal")
+    assert command("extract", "r.json")[0] == 2
     assert command("verify", "m.onnx", "o.onnx")[0] == 0
 
 
