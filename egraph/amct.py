@@ -95,7 +95,7 @@ def scales_in(packed: Array) -> Array:
 def offsets_in(packed: Array) -> Array:
     """The offsets in AscendRequant's second input."""
     field, half = (packed >> np.uint64(_OFFSET_SHIFT)).astype(np.int64), 2 ** (_OFFSET_BITS - 1)
-    return (field + half) % 2**_OFFSET_BITS - half
+    return np.asarray((field + half) % 2**_OFFSET_BITS - half)
 
 
 def has_weight_offsets(packed: Array) -> bool:

@@ -87,6 +87,8 @@ def parse_command(line: str | Sequence[str], keywords: Mapping[str, object]) -> 
     for name, example in _EXAMPLES.items():
         if not command[name]:
             raise InputError(f"The atc command has no --{name}; add it, as in --{name}={example}.")
+    if command["output"].endswith(os.sep):
+        raise InputError(f"--output={command['output']} names only a folder; add the name of a file, without a suffix.")
     if command["framework"] not in ("", _ONNX):
         raise InputError(
             f"--framework={command['framework']} says that {command['model']} is not ONNX, which is all that eqfuse "

@@ -31,7 +31,7 @@ class Editor:
         self.insert(place, [ir.node(op_type, inputs, attributes, outputs=[result])])
         return result
 
-    def constant(self, place: ir.Node, elements: ArrayLike, dtype: DTypeLike = None) -> ir.Value:
+    def constant(self, place: ir.Node, elements: ArrayLike, dtype: DTypeLike | None = None) -> ir.Value:
         value = self.value(f"{place.name}_const")
         value.const_value = tensor = ir.tensor(np.asarray(elements, dtype), name=value.name)
         value.dtype, value.shape = tensor.dtype, ir.Shape(tensor.shape.numpy())

@@ -1,7 +1,7 @@
 """Where the unrestricted optimum gains on what ATC makes: the passes worth writing.
 
 Each of ATC's kernels is charged to the optimum's kernels that do the work of its main node. What a kernel is charged,
-less what it costs, is its saving. The savings of all kernels, some of them negative, add up to the gap.
+less what it costs, is its saving. One that ATC can form saves only by leaving work to others, so they get its saving.
 """
 
 from collections import defaultdict
@@ -9,12 +9,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from eqfuse.backends.emit import Emitted
-from eqfuse.egraph.kernels import Plan, Step
+from eqfuse.egraph.kernels import Kernel, Plan, Target
 from eqfuse.egraph.operators import Kind
-from eqfuse.egraph.terms import Node
+from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.run import Run
 
 Origins: TypeAlias = Mapping[str, Sequence[str]]
+_Holders: TypeAlias = dict[Node, list[tuple[Kernel, Node]]]  # where the optimum does the work of each of ATC's nodes
 
 _BY_WEIGHT = (Kind.CUBE, Kind.REDUCTION, Kind.OPAQUE, Kind.ELEMENTWISE, Kind.MOVEMENT)
 _LEAST = 1e-4  # of the whole time: a smaller saving is not listed
@@ -32,42 +33,60 @@ def origins_of(run: Run, emitted: Emitted) -> Origins:
     return origins
 
 
-def fusions_behind(deployed: Plan, optimum: Plan, origins: Origins) -> list[dict[str, Any]]:
-    """The optimum's kernels that save time, grouped by their operators, the largest saving first."""
-    holders: dict[str, list[tuple[Step, Node]]] = defaultdict(list)
-    for step in optimum.steps:
-        for node in step.kernel.nodes:
-            for name in node.sources:
-                holders[name].append((step, node))
-    savings = {step.kernel: -step.price.cost for step in optimum.steps}
-    for step in deployed.steps:
-        heirs = _heirs(step, holders, origins)
-        for heir in heirs:
-            savings[heir.kernel] += step.price.cost / len(heirs)
-
-    groups: dict[tuple[str, ...], list[Step]] = defaultdict(list)
-    for step in optimum.steps:
-        if abs(savings[step.kernel]) > 1e-9 * deployed.cost:
-            groups[tuple(step.kernel.ops)].append(step)
+def fusions_behind(deployed: Plan, optimum: Plan, origins: Origins, atc: Target) -> list[dict[str, Any]]:
+    """The optimum's kernels that `atc` refuses and that save time, by their operators, the largest saving first."""
+    if optimum.cost >= deployed.cost:
+        return []
+    lacking = {kernel for kernel in optimum.kernels if isinstance(atc.price(kernel), Refusal)}
+    savings = _savings(deployed, optimum, _holders(deployed, optimum, origins), lacking)
+    groups: dict[tuple[str, ...], list[Kernel]] = defaultdict(list)
+    for kernel in filter(lacking.__contains__, optimum.kernels):
+        groups[tuple(kernel.ops)].append(kernel)
     entries: list[dict[str, Any]] = [
         {
             "ops": list(ops),
-            "count": len(steps),
-            "saving": sum(savings[step.kernel] for step in steps),
-            "sources": list(dict.fromkeys(name for node in steps[0].kernel.nodes for name in node.sources)),
+            "count": len(kernels),
+            "saving": sum(savings[kernel] for kernel in kernels),
+            "sources": list(dict.fromkeys(name for node in kernels[0].nodes for name in node.sources)),
         }
-        for ops, steps in groups.items()
+        for ops, kernels in groups.items()
     ]
     worthwhile = (entry for entry in entries if entry["saving"] > _LEAST * deployed.cost)
-    return sorted(worthwhile, key=lambda entry: -entry["saving"]) if optimum.cost < deployed.cost else []
+    return sorted(worthwhile, key=lambda entry: -entry["saving"])
 
 
-def _heirs(step: Step, holders: Mapping[str, list[tuple[Step, Node]]], origins: Origins) -> list[Step]:
-    """The kernels of the optimum that do the work of the main node of `step`."""
-    for node in (node for kind in _BY_WEIGHT for node in reversed(step.kernel.nodes) if node.kind is kind):
-        names = (name for source in node.sources for name in origins.get(source, [source]))
-        found = [pair for name in names for pair in holders.get(name, ())]
-        alike = [pair for pair in found if pair[1].name == node.name] or [p for p in found if p[1].kind is node.kind]
-        if found:
-            return list({heir.kernel: heir for heir, _ in alike or found}.values())
-    return []
+def _holders(deployed: Plan, optimum: Plan, origins: Origins) -> _Holders:
+    by_name = defaultdict(list)
+    for kernel in optimum.kernels:
+        for node in kernel.nodes:
+            for name in node.sources:
+                by_name[name].append((kernel, node))
+    return {
+        node: [pair for source in node.sources for name in origins.get(source, [source]) for pair in by_name[name]]
+        for node in deployed.nodes
+    }
+
+
+def _savings(deployed: Plan, optimum: Plan, holders: _Holders, lacking: set[Kernel]) -> dict[Kernel, float]:
+    savings = {step.kernel: -step.price.cost for step in optimum.steps}
+    helpers: dict[Kernel, set[Kernel]] = defaultdict(set)
+    for step in deployed.steps:
+        heirs = _heirs(step.kernel, holders)
+        for heir in heirs:
+            savings[heir] += step.price.cost / len(heirs)
+            helpers[heir].update(
+                kernel for node in step.kernel.nodes for kernel, _ in holders[node] if kernel in lacking
+            )
+    for kernel in (kernel for kernel in optimum.kernels if kernel not in lacking):
+        for helper in helpers[kernel]:
+            savings[helper] += savings[kernel] / len(helpers[kernel])
+    return savings
+
+
+def _heirs(kernel: Kernel, holders: _Holders) -> set[Kernel]:
+    """The kernels of the optimum that do the work of the main node of `kernel`."""
+    for node in (node for kind in _BY_WEIGHT for node in reversed(kernel.nodes) if node.kind is kind):
+        if found := holders[node]:
+            same = {heir for heir, twin in found if twin.name == node.name}
+            return same or {heir for heir, twin in found if twin.kind is node.kind} or {heir for heir, _ in found}
+    return set()

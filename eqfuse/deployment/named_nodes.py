@@ -58,7 +58,7 @@ def named_nodes(model: ir.Model, command: Command) -> NamedNodes:
 
 def _out_node(model: ir.Model, entry: str) -> tuple[str, str]:
     """An entry is `node:index`, or the name of a tensor."""
-    spellings = {}
+    spellings: dict[str, tuple[str, str]] = {}
     for node in model.graph:
         for index, value in enumerate(node.outputs):
             if value.name:

@@ -85,7 +85,8 @@ def plan_deployment(job: Job) -> Deployment:
     prepared, notes = _prepared(job)
 
     restricted = settings.as_atc()
-    run = run_search(prepared, replace(restricted, target=Pricer(Importable(restricted.target, prepared))))
+    restricted = replace(restricted, target=Pricer(Importable(restricted.target, prepared)))
+    run = run_search(prepared, restricted)
     with run.clock.phase("unrestricted"):
         optimum = run_search(prepared, _unrestricted(job, options, settings))
     with run.clock.phase("emit"):
@@ -104,7 +105,7 @@ def plan_deployment(job: Job) -> Deployment:
         "output": deployed.cost,
         "unrestricted": optimum.main.plan.cost,
         "unrestricted_status": "optimal" if optimum.main.proven else "feasible",
-        "gap": fusions_behind(deployed.run.main.plan, optimum.main.plan, origins),
+        "gap": fusions_behind(deployed.run.main.plan, optimum.main.plan, origins, restricted.target),
         "switched_off": sorted({name for _, name in deployed.switches.entries.keys() - switches.entries.keys()}),
         "opset": prepared.opset_imports[""],
         "notes": [*notes, *job.named.notes],
@@ -136,7 +137,8 @@ def _as_compiled(job: Job, options: SearchOptions) -> SearchOptions:
 
 def _unrestricted(job: Job, options: SearchOptions, settings: Settings) -> Settings:
     strategy = "greedy" if settings.strategy == "greedy" else "optimal"
-    free = resolve(job.target, strategy, **{**options, **_as_compiled(job, options)})
+    options = {**options, **_as_compiled(job, options)}
+    free = resolve(job.target, strategy, **options)
     return replace(free, time_limit=settings.time_limit, pinned=settings.pinned, warnings=())
 
 

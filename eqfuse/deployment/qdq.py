@@ -51,11 +51,11 @@ def convert_qdq(model: ir.Model, source: str, kept: Collection[str] = ()) -> lis
         converter.unfuse(node)
     layers = [node for node in _nodes(model, *_LAYERS) if any(made_by(value, DEQUANTISE) for value in node.inputs[:2])]
     floats = [node.name for node in layers if node.name in kept or not converter.layer(node)]
-    _prune(model)
+    RemoveUnusedNodesPass()(model)
     # Readers go before their producers, so that each DequantizeLinear still sees what it undoes.
     for node in reversed(_nodes(model, QUANTISE, DEQUANTISE)):
         converter.conversion(node)
-    _prune(model)
+    RemoveUnusedNodesPass()(model)
     notes = [f"The QDQ operators became AMCT's, with {len(layers) - len(floats)} of {len(layers)} layers in int8."]
     if floats:
         notes.append(
@@ -69,10 +69,6 @@ def _nodes(model: ir.Model, *op_types: str) -> list[ir.Node]:
     return [
         node for node in model.graph.all_nodes() if node.op_type in op_types and node.domain in ("", "com.microsoft")
     ]
-
-
-def _prune(model: ir.Model) -> None:
-    RemoveUnusedNodesPass()(model)  # type: ignore[no-untyped-call]
 
 
 def _refuse_unconvertible(model: ir.Model, source: str) -> None:

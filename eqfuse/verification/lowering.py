@@ -159,7 +159,7 @@ def _rescaled(draft: _Draft, node: ir.Node) -> ir.Value:
 
 
 def _packed_scales(node: ir.Node) -> Array:
-    tensor = node.inputs[1] and ir.convenience.get_const_tensor(node.inputs[1])
+    tensor = None if node.inputs[1] is None else ir.convenience.get_const_tensor(node.inputs[1])
     if tensor is None or tensor.dtype != ir.DataType.UINT64:
         raise LoadError(f"the scales of the {node.op_type} node {node.name!r} are not a constant of type uint64")
     return np.ravel(tensor.numpy())

@@ -187,6 +187,7 @@ def test_an_out_node_keeps_its_value_through_conversions():
         ("--model=m.onnx --output=o", "no --soc_version"),
         (f"{BASE} stray", "Cannot read 'stray'"),
         (f"{BASE} --log='error", "check its quotes"),
+        (f"{BASE} --output=out/", "only a folder"),
         (f"{BASE} --framework=3", "not ONNX"),
         (f"{BASE} --soc_version=Ascend310P9", "did you mean"),
         (f"{BASE} --oo_level=O2", "O1, O3"),
