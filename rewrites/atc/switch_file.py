@@ -22,7 +22,7 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _STRING = r'"(?:[^"\\\n]|\\.)*"'
-_COMMENT = re.compile(rf"{_STRING}|(/\*(?s:.*?)\*/|(?:#|//|^[ \t]*;).*)", re.MULTILINE)
+_COMMENT = re.compile(rf"{_STRING}|(/\*(?s:.*?)\*/|(?:#|//|^[ \t]*(?:;|```)).*)", re.MULTILINE)
 _LAST_COMMA = re.compile(rf"{_STRING}|(,)(?=\s*[}}\]])")
 _KEY = re.compile(rf"{_STRING}(\s*:)?")
 # What a Chinese keyboard or a word processor types in place of ASCII.

@@ -154,7 +154,7 @@ def test_a_concat_is_a_copy_where_an_operand_must_lie_elsewhere_too(nodes, other
     assert not in_place(optimized(Model(nodes, f"float[1,64,8,8] y{others}")))
 
 
-def test_strategies_of_other_compilers_get_no_strides():
+def test_the_model_as_written_gets_no_strides():
     report = optimized(CASES["SplitConvConcatFusionPass"].fires, "none").report
     assert report["cost"] == pytest.approx(report["unfused_cost"])
 

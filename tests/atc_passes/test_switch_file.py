@@ -66,6 +66,7 @@ def test_what_atc_reads_is_read_in_silence(saved, content):
         (f"{POOL}:off # why\n; more\n// {CONCAT}:on\n{CONCAT}:off", "comments (line 1)"),
         (f"# 关闭融合\n{LINES}".encode("gbk"), "comments (line 1)"),
         (JSON.replace('    "Switch', '/* a\n"b": */ "Switch'), "comments (line 2)"),
+        (f"```json\n{JSON}```\n", "comments (line 1)"),
         (JSON.replace('"off"}', '"off",}'), "comma before a closing bracket (line 3)"),
         (LINES.replace(":", "\uff1a"), "not ASCII (line 1)"),
         (LINES.replace("\n", ";\n"), "separators"),
