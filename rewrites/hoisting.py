@@ -50,13 +50,15 @@ def hoist(graph: EGraph, change: Change, top: Value, maker: Node | None) -> Valu
     """`top` in the new layout with the change moved up, or None if that removes none."""
     top = graph.find(top)
     moved: dict[Value, Value] = {}
-    cancelled, added = 0, set()
+    cancelled: set[Value] = set()
+    added: set[Value] = set()
     for value, node in upstream(graph, change, top, maker).items():
         if node is None or value.const is not None:
             continue
         if (merged := change.absorb(node)) is not None:
             moved[value] = merged
-            cancelled += merged is node.inputs[0]
+            if merged is node.inputs[0]:
+                cancelled.add(value)
             continue
         carried = [graph.find(operand) for operand in change.carried(node)]
         if not any(operand in moved for operand in carried):
@@ -66,7 +68,16 @@ def hoist(graph: EGraph, change: Change, top: Value, maker: Node | None) -> Valu
         if len(usable := [operand for operand in inputs if operand is not None]) == len(inputs):
             moved[value] = change.rebuild(node, usable)[list(map(graph.find, node.outputs)).index(value)]
             added |= {operand for operand in carried if operand not in moved and _is_costly(operand, node)}
-    return moved.get(top) if len(added) <= cancelled else None
+    return moved.get(top) if len(added) <= len(cancelled & _freed(graph, list(moved), top)) else None
+
+
+def _freed(graph: EGraph, values: Sequence[Value], top: Value) -> set[Value]:
+    """Those of `values`, given inputs first, that the model needs for nothing but `top`."""
+    freed = {top}
+    for value in reversed(values):
+        if all(graph.find(reader.output) in freed for reader in graph.readers(value)):
+            freed.add(value)
+    return freed
 
 
 def _is_costly(operand: Value, reader: Node) -> bool:

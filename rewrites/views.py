@@ -18,7 +18,7 @@ from eqfuse.egraph.contents import content_of
 from eqfuse.egraph.dims import Shape
 from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.operators import Form, Kind
-from eqfuse.egraph.ops import Gather, GlobalAveragePool, ReduceMean
+from eqfuse.egraph.ops import AveragePool, Gather, GlobalAveragePool, ReduceMean
 from eqfuse.egraph.patterns import ANY, Call, Pattern, any_of, constant, rest, variables
 from eqfuse.egraph.rules import Axes, rule
 from eqfuse.egraph.terms import Node, Value
@@ -144,6 +144,13 @@ def view_into_pool(x: Value) -> Value:
 def mean_as_pool(x: Value, axes: Axes) -> Value | None:
     """The mean of each channel of an image is a GlobalAveragePool."""
     return GlobalAveragePool(x) if len(axes) > 1 and axes == tuple(range(2, x.rank)) else None
+
+
+@rule(AveragePool(x.where(_pools_exactly)))
+def whole_window_as_pool(x: Value, node: Node) -> Value | None:
+    """An AveragePool whose one window is the whole image is a GlobalAveragePool."""
+    unpadded = "pads" in node.op.attrs and not any(node["pads"])
+    return GlobalAveragePool(x) if unpadded and node["kernel_shape"] == x.shape[2:] else None
 
 
 @rule(view(Gather(x, constant(indices), axis=axis)))

@@ -29,6 +29,7 @@ EXAMPLES = {
     ],
     "view_into_pool": [snippet("float[N,3,4,5] x", "t = GlobalAveragePool(x)  y = Flatten(t)")],
     "mean_as_pool": [snippet("float[N,3,4,5] x", "y = ReduceMean(x, a)", a=[2, 3])],
+    "whole_window_as_pool": [snippet("float[N,3,4,5] x", "y = AveragePool <kernel_shape = [4, 5]> (x)")],
     "view_into_gather": [snippet("float[N,3,4] x", "t = Gather <axis = 1> (x, i)  y = Unsqueeze(t, a)", i=2, a=[1])],
 }
 
@@ -47,6 +48,10 @@ NEAR_MISSES = {
     "view_into_reduction": [snippet("float[2,3,4] x", "t = ReduceSum(x, a)  y = Reshape(t, b)", a=[1], b=[4, 2])],
     "view_into_pool": [snippet("float[2,3,4,5] x", "t = GlobalAveragePool(x)  y = Reshape(t, b)", b=[3, 2])],
     "mean_as_pool": [snippet("float[N,4,1,4] x", "y = ReduceMean(x, a)", a=[1, 3])],
+    "whole_window_as_pool": [
+        snippet("float[N,3,4,4] x", "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2]> (x)"),
+        snippet("float[N,3,4] x", "y = AveragePool <kernel_shape = [4], strides = [4], pads = [1, 0]> (x)"),
+    ],
     "view_into_gather": [
         snippet("float[2,3,4] x", "t = Gather <axis = 1> (x, i)  y = Reshape(t, a)", i=np.array([2, 0]), a=[4, 4])
     ],
