@@ -181,7 +181,7 @@ def _equate(graph: EGraph, rule: Rule, equal: Mapping[Value, Value], nodes: tupl
             return _refuse(run, rule, nodes, Gate.TYPE, reason)
     derivation = Derivation(rule.name, nodes)
     size = len(graph.nodes)
-    built: list[Node] = []
+    built = derivation.built
     classes = graph.add_terms(list(equal.values()), derivation, built)
     if classes is None:
         lacking = [draft.name for draft in draft_nodes(equal.values()) if not draft.native] or ["the replacement"]

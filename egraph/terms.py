@@ -123,6 +123,7 @@ class Derivation:
 
     rule: str
     matched: tuple[Node, ...]
+    built: list[Node] = field(default_factory=list)
 
 
 class Node:

@@ -1,15 +1,16 @@
 """Solving a finished search again with fewer kernels to choose from, as a forced fusion rule asks."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from dataclasses import replace
+from functools import partial
 
 from eqfuse.egraph.binding import matches_among
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.kernels import Kernel, Plan, Step
 from eqfuse.egraph.operators import Kind
-from eqfuse.egraph.rules import Gate, KernelRule, Match, Refused
+from eqfuse.egraph.rules import Gate, KernelRule, Match, Refused, RuleSet
 from eqfuse.egraph.saturation import declined
-from eqfuse.egraph.terms import Refusal
+from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.extract.covering import covering_problem
 from eqfuse.extract.exact import exact
 from eqfuse.extract.greedy import greedy
@@ -17,10 +18,9 @@ from eqfuse.extract.problem import NoSolutionError
 from eqfuse.rewrites.fusion import Candidates
 from eqfuse.rewrites.regions import Regions
 from eqfuse.search import Outcome
+from eqfuse.seeds import Planner
 
-
-def sources_of(kernel: Kernel) -> frozenset[str]:
-    return frozenset(name for node in kernel.nodes for name in node.sources)
+Offer = tuple[Match, list[Step]]
 
 
 def only_views(kernel: Kernel) -> bool:
@@ -37,7 +37,7 @@ def judge(kernel: Kernel, candidates: Candidates) -> Step | Refusal:
     return candidates.legal(kernel) or Refusal("a fusion rule that it needs is switched off")
 
 
-def offers(rule: KernelRule, candidates: Candidates) -> Iterator[tuple[Match, list[Step]] | Refused]:
+def offers(rule: KernelRule, candidates: Candidates) -> Iterator[Offer | Refused]:
     """Each match of a fusion rule with its legal kernels, or why it has none."""
     ancestry = candidates.ancestry
     regions = Regions(ancestry, candidates.target)
@@ -81,26 +81,52 @@ def known_steps(outcome: Outcome) -> list[Step]:
     return [*outcome.candidates.singles, *outcome.candidates.steps]
 
 
+def steps_apart(outcome: Outcome, is_involved: Callable[[Kernel], bool], rest: Set[Node]) -> list[Step]:
+    """The kernels that are not involved. Those made of `rest` are kept too, since the plan may have no others."""
+    return [
+        step
+        for step in known_steps(outcome)
+        if only_views(step.kernel) or not is_involved(step.kernel) or rest >= set(step.kernel.nodes)
+    ]
+
+
 def with_forced_kernels(
     outcome: Outcome, rules: Iterable[KernelRule], strategy: str, deadline: float | None
 ) -> Outcome:
-    """The best plan in which each legal match is a kernel. Of matches that overlap, the larger wins, then the first."""
-    groups: dict[frozenset[str], list[Step]] = {}
-    for rule in rules:
-        for offer in offers(rule, outcome.candidates):
-            if not isinstance(offer, Refused):
-                groups.setdefault(frozenset(offer[0].names), []).extend(offer[1])
-    if not groups:
-        return outcome
-    taken: set[str] = set()
-    forced: list[Step] = []
-    for names in sorted(groups, key=len, reverse=True):
-        if taken.isdisjoint(names):
-            taken |= names
-            forced += groups[names]
-    free = [s for s in known_steps(outcome) if only_views(s.kernel) or taken.isdisjoint(sources_of(s.kernel))]
-    solved = solve_among(outcome, [*forced, *free], strategy, deadline)
-    if solved is None:
-        listed = ", ".join(sorted({name for step in forced for name in step.rules}))
-        raise InputError(f"No plan was found that has every match of {listed} as a kernel; drop --force or narrow it.")
-    return solved
+    """The best plan in which each legal match is a kernel.
+
+    Of matches that overlap, one in the model as written wins, then the larger, then the first. Those that only
+    rewriting made are given up if they fit no plan.
+    """
+    found = [offer for rule in rules for offer in offers(rule, outcome.candidates) if not isinstance(offer, Refused)]
+    found.sort(key=lambda offer: -len(set(offer[0].nodes)))
+    written = set(Planner(outcome.candidates, outcome.saturation, RuleSet(())).rewritten(()).steps)
+    own = _disjoint([offer for offer in found if written.issuperset(offer[0].nodes)], lambda match: match.nodes)
+    covered = {name for match, _ in own for name in match.names}
+    derived = _disjoint([offer for offer in found if covered.isdisjoint(offer[0].names)], lambda match: match.names)
+    for rewritten in (derived, []) if derived else ([],):
+        chosen = {frozenset(match.names) for match, _ in (*own, *rewritten)}
+        if not chosen:
+            return outcome
+        replaced = {name for match, _ in rewritten for name in match.names}
+        rest = {node for node in written if replaced.isdisjoint(node.sources)}.difference(*(m.nodes for m, _ in own))
+        forced = [step for match, steps in found if frozenset(match.names) in chosen for step in steps]
+        free = steps_apart(outcome, partial(_bears, covered | replaced), rest)
+        if (solved := solve_among(outcome, [*forced, *free], strategy, deadline)) is not None:
+            return solved
+    listed = ", ".join(sorted({name for _, steps in own for step in steps for name in step.rules}))
+    raise InputError(f"No plan was found that has every match of {listed} as a kernel; drop --force or narrow it.")
+
+
+def _bears(names: Set[str], kernel: Kernel) -> bool:
+    return any(name in names for node in kernel.nodes for name in node.sources)
+
+
+def _disjoint(found: Iterable[Offer], parts: Callable[[Match], Iterable[Hashable]]) -> list[Offer]:
+    taken: set[Hashable] = set()
+    kept = []
+    for match, steps in found:
+        if taken.isdisjoint(parts(match)):
+            taken.update(parts(match))
+            kept.append((match, steps))
+    return kept

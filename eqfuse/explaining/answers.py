@@ -3,13 +3,14 @@
 import math
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Step
 from eqfuse.egraph.terms import Node
+from eqfuse.explaining.work import Work
 from eqfuse.extract.incumbent import TOLERANCE
 from eqfuse.report import build_report
 from eqfuse.run import Run
@@ -38,16 +39,12 @@ class Located:
     def __str__(self) -> str:
         return f"{self.name} ({self.node.name})"
 
-    @property
-    def steps(self) -> list[Step]:
-        """The plan's kernels that do its work."""
-        return [step for step in self.outcome.plan.steps if any(self.name in n.sources for n in step.kernel.nodes)]
-
 
 @dataclass(frozen=True)
 class Inquiry:
     model: ModelSource
     run: Run
+    work: Work = field(default_factory=Work)
 
     @cached_property
     def report(self) -> dict[str, Any]:
@@ -59,6 +56,10 @@ class Inquiry:
         steps = [step for outcome in self.run.outcomes for step in outcome.plan.steps]
         row: dict[str, Any] = next(row for row, known in zip(rows, steps, strict=True) if known is step)
         return row
+
+    def steps_of(self, node: Located) -> list[Step]:
+        """The plan's kernels that do a node's work."""
+        return [step for step in node.outcome.plan.steps if node.name in self.work.of_kernel(step.kernel)]
 
     def locate(self, name: str) -> Located:
         """The node of this name, or else the one that computes the tensor of this name."""
@@ -108,7 +109,7 @@ class Inquiry:
         return Answer(facts, [f"plan on {facts['target']}{sizes}: {cost}, {facts['status']}"])
 
 
-def shortened(names: Iterable[str], most: int = 8) -> str:
+def shortened(names: Iterable[str], most: int = 6) -> str:
     names = list(names)
     return ", ".join(names[:most]) + f" and {len(names) - most} more" * (len(names) > most)
 

@@ -1,9 +1,9 @@
 """The cheapest plan in which some operators share a kernel, or why there is none."""
 
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from eqfuse.constraints import judge, known_steps, only_views, solve_among, sources_of
-from eqfuse.egraph.kernels import Step
+from eqfuse.constraints import judge, known_steps, solve_among, steps_apart
+from eqfuse.egraph.kernels import Kernel, Step
 from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.explaining.answers import Inquiry, shortened
 from eqfuse.extract.operator_graph import OperatorGraph
@@ -17,9 +17,12 @@ def planner_of(inquiry: Inquiry, outcome: Outcome) -> Planner:
     return Planner(outcome.candidates, outcome.saturation, inquiry.run.settings.rules)
 
 
-def joined(inquiry: Inquiry, outcome: Outcome, names: frozenset[str], groups: Sequence[Group]) -> Outcome | Refusal:
-    """The best plan that computes the model's nodes `names` only together. `groups` are those in some programs.
+def joined(
+    inquiry: Inquiry, outcome: Outcome, names: frozenset[str], groups: Sequence[Group], shares: Callable[[Kernel], bool]
+) -> Outcome | Refusal:
+    """The best plan that does the work of the model's nodes `names` only in kernels that pass `shares`.
 
+    `groups` are the operators that do it, in one program or several.
     A shared kernel is a candidate of the search, a group with all that lies between its members, or the same with
     the whole kernels that they are in now.
     """
@@ -31,18 +34,14 @@ def joined(inquiry: Inquiry, outcome: Outcome, names: frozenset[str], groups: Se
         for group in (nodes, {*nodes, *touched.intersection(graph.operators)})
     ]
     known = known_steps(outcome)
-    shared = [*(s for s in tried if isinstance(s, Step)), *(s for s in known if names <= sources_of(s.kernel))]
+    shared = [*(s for s in tried if isinstance(s, Step)), *(s for s in known if shares(s.kernel))]
     if not shared:
         return next(refusal for refusal in tried if isinstance(refusal, Refusal))
-    # A rewritten node names all that it stands for, so the rest of the plan may bear some of the names too.
-    rest = set(outcome.plan.nodes) - members
-    apart = [
-        step
-        for step in known
-        if only_views(step.kernel) or names.isdisjoint(sources_of(step.kernel)) or rest.issuperset(step.kernel.nodes)
-    ]
+    apart = steps_apart(
+        outcome, lambda k: not names.isdisjoint(inquiry.work.of_kernel(k)), set(outcome.plan.nodes) - members
+    )
     solved = solve_among(outcome, [*shared, *apart], inquiry.run.settings.strategy, inquiry.deadline())
-    if solved is not None and any(names <= sources_of(kernel) for kernel in solved.plan.kernels):
+    if solved is not None and any(map(shares, solved.plan.kernels)):
         return solved
     first = tried[0]
     return first if isinstance(first, Refusal) else Refusal("no plan was found that has such a kernel")
@@ -52,7 +51,7 @@ def _kernel_of(graph: OperatorGraph, nodes: Collection[Node], outcome: Outcome) 
     between = _between(graph, nodes)
     step = judge(graph.kernel({*nodes, *between}), outcome.candidates)
     if isinstance(step, Refusal) and between:
-        others = shortened(dict.fromkeys(name for node in between for name in node.sources or [node.name]))
+        others = shortened(dict.fromkeys(name for node in between for name in node.sources or [node.name]), 2)
         return Refusal(f"{step.reason} (the kernel would also hold {others}, on a path between them)")
     return step
 

@@ -24,7 +24,7 @@ def overview(inquiry: Inquiry) -> Answer:
 
 def explain_node(inquiry: Inquiry, name: str) -> Answer:
     located = inquiry.locate(name)
-    if not (steps := located.steps):
+    if not (steps := inquiry.steps_of(located)):
         reason = why_gone(located)
         facts = {"name": located.name, "kernels": [], "reason": reason}
         return Answer(facts, [f"node {located} is in no kernel: {reason}"])
@@ -74,8 +74,7 @@ def _neighbours(inquiry: Inquiry, outcome: Outcome, graph: OperatorGraph, step: 
     sides |= {other: "consumer" for node in inside for other in graph.consumers(node)}
     for other, side in sides.items():
         if other not in inside:
-            names = frozenset(name for node in (*inside, other) for name in node.sources)
-            solved = joined(inquiry, outcome, names, [(graph, [*inside, other])])
+            solved = _with_neighbour(inquiry, outcome, graph, {*inside, other})
             facts: dict[str, Any] = {"name": _label(other), "op": other.name, "side": side}
             if isinstance(solved, Refusal):
                 facts |= {"verdict": "illegal", "reason": solved.reason}
@@ -84,8 +83,13 @@ def _neighbours(inquiry: Inquiry, outcome: Outcome, graph: OperatorGraph, step: 
                 extra = inquiry.extra(outcome.plan.cost, solved.plan.cost)
                 verdict = "dearer" if extra > 0 else "cheaper" if extra else "same cost"
                 facts |= {"verdict": verdict, "extra_cost": extra}
-                words = f"legal, but {inquiry.compared(extra, solved.proven)}"
+                words = f"legal; with it, {inquiry.compared(extra, solved.proven)}"
             yield Answer(facts, [f"{side} {_label(other)} ({other.name}): {words}"])
+
+
+def _with_neighbour(inquiry: Inquiry, outcome: Outcome, graph: OperatorGraph, nodes: set[Node]) -> Outcome | Refusal:
+    names = frozenset().union(*map(inquiry.work.of, nodes))
+    return joined(inquiry, outcome, names, [(graph, nodes)], lambda kernel: nodes.issubset(kernel.nodes))
 
 
 def _label(node: Node) -> str:

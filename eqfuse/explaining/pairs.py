@@ -5,34 +5,38 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from eqfuse.constraints import sources_of
 from eqfuse.egraph.kernels import Kernel, Price, Target
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.terms import Refusal
 from eqfuse.explaining.answers import Answer, Inquiry, Located, shortened
 from eqfuse.explaining.joining import joined, planner_of
 from eqfuse.explaining.nodes import why_gone
+from eqfuse.explaining.work import Work
 from eqfuse.run import search_once
 from eqfuse.search import Outcome
 
 
 def explain_fusing(inquiry: Inquiry, given: Sequence[str]) -> Answer:
-    nodes = inquiry.locate_all(given)
+    nodes, work = inquiry.locate_all(given), inquiry.work
     names, outcome = frozenset(node.name for node in nodes), nodes[0].outcome
-    if any(names <= sources_of(kernel) for kernel in outcome.plan.kernels):
+
+    def shares(kernel: Kernel) -> bool:
+        return names <= work.of_kernel(kernel)
+
+    if any(map(shares, outcome.plan.kernels)):
         return _priced(inquiry, "fuse", nodes, "already so", [outcome], 0.0)
     if any(node.outcome is not outcome for node in nodes):
         return _refused("fuse", nodes, "they lie in different graphs")
     planner = planner_of(inquiry, outcome)
     graphs = [planner.rewritten(()), planner.graph_of(outcome.plan)]
-    groups = [(graph, [node for node in graph.operators if not names.isdisjoint(node.sources)]) for graph in graphs]
-    whole = [(graph, group) for graph, group in groups if names <= {name for node in group for name in node.sources}]
+    groups = [(graph, [node for node in graph.operators if not names.isdisjoint(work.of(node))]) for graph in graphs]
+    whole = [(graph, group) for graph, group in groups if names <= {name for node in group for name in work.of(node)}]
     if not whole:
-        lacking = next((n for n in nodes if all(n.name not in node.sources for node in groups[1][1])), nodes[0])
-        view = lacking.node.kind is Kind.VIEW and lacking.steps
+        lacking = next((n for n in nodes if all(n.name not in work.of(node) for node in groups[1][1])), nodes[0])
+        view = lacking.node.kind is Kind.VIEW and inquiry.steps_of(lacking)
         reason = "a view only renames a buffer, so name the operator beyond it" if view else why_gone(lacking)
         return _refused("fuse", nodes, f"{lacking} runs in no kernel: {reason}")
-    solved = joined(inquiry, outcome, names, whole)
+    solved = joined(inquiry, outcome, names, whole, shares)
     if isinstance(solved, Refusal):
         return _refused("fuse", nodes, solved.reason)
     return _priced(inquiry, "fuse", nodes, "possible", [solved], inquiry.extra(outcome.plan.cost, solved.plan.cost))
@@ -40,7 +44,7 @@ def explain_fusing(inquiry: Inquiry, given: Sequence[str]) -> Answer:
 
 def explain_separating(inquiry: Inquiry, given: Sequence[str]) -> Answer:
     nodes, run = inquiry.locate_all(given), inquiry.run
-    apart = _Apart(run.settings.target, frozenset(node.name for node in nodes))
+    apart = _Apart(run.settings.target, frozenset(node.name for node in nodes), inquiry.work)
     if all(apart.allows(kernel) for outcome in run.outcomes for kernel in outcome.plan.kernels):
         return _priced(inquiry, "separate", nodes, "already so", run.outcomes, 0.0)
     for a, b in itertools.combinations(nodes, 2):
@@ -57,6 +61,7 @@ class _Apart:
 
     target: Target
     names: frozenset[str]
+    work: Work
 
     @property
     def name(self) -> str:
@@ -67,8 +72,7 @@ class _Apart:
         return self.target.unit
 
     def allows(self, kernel: Kernel) -> bool | Refusal:
-        working = (node for node in kernel.nodes if node.derivation is None or node.kind is not Kind.VIEW)
-        held = {name for node in working for name in node.sources if name in self.names}
+        held = self.names & self.work.of_kernel(kernel)
         return len(held) < 2 or Refusal(f"{shortened(sorted(held))} are to stay apart")
 
     def may_grow(self, kernel: Kernel) -> bool | Refusal:
@@ -90,10 +94,10 @@ def _priced(
 ) -> Answer:
     names = [node.name for node in nodes]
     kernels: list[dict[str, Any]] = [
-        {"ops": step.kernel.ops, "sources": sorted(sources_of(step.kernel)), "cost": step.price.cost}
+        {"ops": step.kernel.ops, "sources": sorted(inquiry.work.of_kernel(step.kernel)), "cost": step.price.cost}
         for outcome in outcomes
         for step in outcome.plan.steps
-        if not sources_of(step.kernel).isdisjoint(names)
+        if not inquiry.work.of_kernel(step.kernel).isdisjoint(names)
     ]
     cost, proven = inquiry.run.cost + extra, all(outcome.proven for outcome in outcomes)
     words = verdict if verdict != "possible" else f"{inquiry.compared(extra, proven)}, {inquiry.amount(cost)} in all"

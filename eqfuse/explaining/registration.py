@@ -6,6 +6,7 @@ from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.rules import RuleSet
 from eqfuse.explaining.answers import Answer, shortened
 from eqfuse.passes import PATH_VARIABLE, Passes, load_passes
+from eqfuse.rewrites import library
 
 _DECORATORS = "@rule, @kernel_rule or @composite; a GE pass needs @register_fusion_pass or @register_decompose_pass"
 
@@ -15,6 +16,8 @@ def not_loaded(name: str, reason: str) -> Answer:
 
 
 def not_found(name: str, rules: RuleSet, passes: Passes) -> Answer:
+    if any(rule.name == name for rule in library.ALL):
+        return _answer(name, "switched off", "It is a pass of ATC, and this target or strategy has no such pass.")
     sources = load_passes(passes)
     if members := [rule.name for rule in rules.known if rule.family == name]:
         raise InputError(f"{name!r} is a family of rules; ask about one of {shortened(members)}.")

@@ -10,6 +10,8 @@ from typer.testing import CliRunner
 
 import eqfuse
 from eqfuse.cli import app
+from eqfuse.language import rule, variables
+from eqfuse.ops import AveragePool, Conv
 
 # Each tensor takes 1000 bytes in fp16, which is 1 us; so is a launch.
 CHAIN = parse("g (float[500] x) => (float[500] y) { [exp] a = Exp(x) [tanh] b = Tanh(a) [erf] y = Erf(b) }")
@@ -36,9 +38,7 @@ class Crowded:
         return True
 
     def price(self, kernel):
-        from eqfuse.egraph.kernels import Price
-
-        return Price(3 + len(kernel.nodes) ** 2 + ("Erf" in kernel.ops and len(kernel.nodes) == 2))
+        return eqfuse.Price(3 + len(kernel.nodes) ** 2 + ("Erf" in kernel.ops and len(kernel.nodes) == 2))
 
 
 def answer(model, question, names, **options):
@@ -136,3 +136,21 @@ def test_the_command_prints_each_answer(tmp_path):
     for words in ("predicted", "by pipe", "consumer conv2 (Conv): illegal", "conv1, relu: dearer by", "epilogue: used"):
         assert words in text
     assert "the dearest kernels" in printed()
+
+
+def test_nodes_that_a_rule_swaps_are_not_thereby_fused():
+    x, w = variables("x w")
+
+    @rule(AveragePool(Conv(x, w, kernel_shape=[1, 1])))
+    def swap(x, w, node):
+        return Conv(AveragePool(x, **node.op.attrs), w)
+
+    body = "[conv] a = Conv(x, w) [pool] y = AveragePool<kernel_shape=[2,2], strides=[2,2]>(a)"
+    model = parse(f"g (float[1,16,8,8] x) => (float[1,16,4,4] y) {{ {body} }}", w=(16, 16, 1, 1))
+    report = eqfuse.explain(
+        model, node="pool", fuse="conv,pool", separate="conv,pool", passes=swap, target=toy()
+    ).report
+    [kernel] = report["node"]["kernels"]
+    assert (kernel["ops"], kernel["rules"]) == (["AveragePool"], ["swap"])
+    assert [(other["name"], other["verdict"]) for other in kernel["neighbours"]] == [("conv", "illegal")]
+    assert (report["fuse"]["verdict"], report["separate"]["verdict"]) == ("illegal", "already so")

@@ -117,6 +117,7 @@ def test_used_and_what_it_saves():
 
 def test_switched_off():
     assert asked("remove_zero", disable="noops")["verdict"] == "switched off"
+    assert asked("MatMulBiasAddFusionPass")["verdict"] == "switched off"
 
 
 def test_fusion_rules_and_composites():

@@ -7,8 +7,20 @@ from models import kernels, operators, parse
 from toy_chip import toy
 
 import eqfuse
-from eqfuse.language import ANY, Refusal, array, composite, constant, kernel_rule, maybe, outputs, partition, variables
-from eqfuse.ops import Add, Conv, DequantizeLinear, Exp, MatMul, MaxPool, Neg, Relu, Sigmoid, Tanh
+from eqfuse.language import (
+    ANY,
+    Refusal,
+    array,
+    composite,
+    constant,
+    kernel_rule,
+    maybe,
+    outputs,
+    partition,
+    rule,
+    variables,
+)
+from eqfuse.ops import Add, Conv, DequantizeLinear, Exp, MatMul, Max, MaxPool, Neg, Relu, Sigmoid, Tanh
 
 x, w, b, scale, conv = variables("x w b scale conv")
 CONV_ADD = Add(Conv(x, w).named(conv), b)
@@ -48,8 +60,8 @@ def attributes(node):
 
 
 def test_a_match_becomes_a_named_function_with_the_users_attributes():
-    rule = always(CONV_ADD, domain="vendor", attributes={"Composite": "vendor.conv_add", "tile": [8, 8]})
-    result = partitioned(PLAIN, rule)
+    chosen = always(CONV_ADD, domain="vendor", attributes={"Composite": "vendor.conv_add", "tile": [8, 8]})
+    result = partitioned(PLAIN, chosen)
     call, relu = result.graph.node
     assert (call.domain, call.op_type, relu.op_type) == ("vendor", "block", "Relu")
     assert attributes(call) == {"Composite": b"vendor.conv_add", "tile": [8, 8]}
@@ -58,9 +70,9 @@ def test_a_match_becomes_a_named_function_with_the_users_attributes():
 
 
 def test_the_pattern_alone_can_constrain_attributes_types_and_shapes():
-    rule = always(Add(Conv(x.typed("float32").shaped(1, None, ...), w, group=1), b))
-    assert "block" in operators(partitioned(PLAIN, rule))
-    assert "block" not in operators(partition(GROUPED, rule))
+    chosen = always(Add(Conv(x.typed("float32").shaped(1, None, ...), w, group=1), b))
+    assert "block" in operators(partitioned(PLAIN, chosen))
+    assert "block" not in operators(partition(GROUPED, chosen))
 
 
 def test_a_check_can_ask_a_library_and_add_attributes():
@@ -90,15 +102,15 @@ def test_a_check_can_read_quantisation_parameters(step, taken):
 
 
 def test_conv_and_add_unless_a_pool_follows():
-    rule = always(CONV_ADD.unless_followed_by(MaxPool))
-    taken = ["block" in operators(partition(model, rule)) for model in (PLAIN, THEN_POOL, BRANCHING)]
+    chosen = always(CONV_ADD.unless_followed_by(MaxPool))
+    taken = ["block" in operators(partition(model, chosen)) for model in (PLAIN, THEN_POOL, BRANCHING)]
     assert taken == [True, False, False]
 
 
 def test_conv_and_add_only_if_the_add_has_one_reader():
-    rule = always(CONV_ADD.read_by(1))
+    chosen = always(CONV_ADD.read_by(1))
     returned = network("y = Relu(a)", f"{FULL} y, {FULL} a")
-    taken = ["block" in operators(partition(model, rule)) for model in (PLAIN, THEN_POOL, BRANCHING, returned)]
+    taken = ["block" in operators(partition(model, chosen)) for model in (PLAIN, THEN_POOL, BRANCHING, returned)]
     assert taken == [True, True, False, False]
 
 
@@ -198,3 +210,19 @@ def test_a_fusion_rule_may_have_several_outputs():
     result = eqfuse.optimize(model, passes=gates, target=toy(), disable="fusion")
     assert [sorted(ops) for ops in kernels(result)] == [["Sigmoid", "Tanh"]]
     assert result.report["verified"]
+
+
+def test_a_forced_kernel_holds_beside_a_forced_rewrite_and_merged_siblings():
+    @kernel_rule(Add(MatMul(x, constant(w)), constant(b)))
+    def dense():
+        return True
+
+    @rule(Relu(x))
+    def maximum(x):
+        return Max(x, 0)
+
+    body = "r = Relu(x) p = MatMul(r, v) y = Add(p, c) q = MatMul(r, w) z = Add(q, d)"
+    text = f"g (float[2,64,16] x) => (float[2,64,16] y, float[2,64,16] z) {{ {body} }}"
+    model = parse(text, v=(16, 16), w=(16, 16), c=(16,), d=(16,))
+    result = eqfuse.optimize(model, passes=[dense, maximum], force="dense,maximum", target=toy(), verify=False)
+    assert kernels(result) == [["Max"], ["MatMul", "Add"], ["MatMul", "Add"]]
