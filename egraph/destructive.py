@@ -80,15 +80,15 @@ class _Program:
             self._replaced.update(node for node, change in self._changes.items() if change < 0)
             return True
         for value, node in reversed(before):
-            self._switch(value, node)
+            if node is not None:  # a value that is new keeps its node, for a later rule to build on
+                self._switch(value, node)
         return False
 
     def _matches(self, application: Application) -> bool:
-        """A rule about siblings matches every form of each at once, of which a program can hold but one."""
-        matched, roots = application.matched, application.roots
-        if all(self._supplies[node] for node in matched):
+        """A rule about siblings matches every form of each at once, so for it any form of two of them will do."""
+        if all(self._supplies[node] for node in application.matched):
             return True
-        return len(roots) > 1 and all(self._uses[root] and self._maker.get(root) in matched for root in roots)
+        return self._only_if_cheaper and sum(self._uses[root] > 0 for root in application.roots) > 1
 
     def _new_makers(self, application: Application) -> dict[Value, Node] | None:
         """What the application changes. A value that the program has is reused, unless that would close a cycle."""
@@ -137,14 +137,12 @@ class _Program:
         growth = sum(changes.values())
         return growth < 0 or (growth == 0 and not goes_back)
 
-    def _switch(self, value: Value, node: Node | None) -> Node | None:
+    def _switch(self, value: Value, node: Node) -> Node | None:
         """Take `value` from `node`, and return the node that it was taken from."""
-        old = self._maker.pop(value, None)
-        if node is not None:
-            self._maker[value] = node
-            if old is not None and self._uses[value]:
-                self._count(self._supply(node, +1), +1)
-                self._count(self._supply(old, -1), -1)
+        old, self._maker[value] = self._maker.get(value), node
+        if old is not None and self._uses[value]:
+            self._count(self._supply(node, +1), +1)
+            self._count(self._supply(old, -1), -1)
         return old
 
     def _count(self, values: Iterable[Value], change: int) -> None:

@@ -3,6 +3,7 @@
 from typing import Any
 
 from eqfuse import rule_report
+from eqfuse import defaults
 from eqfuse.backends.emit import Emitted
 from eqfuse.egraph.kernels import Plan, Step
 from eqfuse.egraph.operators import Kind
@@ -29,7 +30,7 @@ def build_report(run: Run, emitted: Emitted, verdict: Verdict) -> dict[str, Any]
         "version": VERSION,
         "target": target.name,
         "strategy": run.settings.strategy,
-        "emulation": run.settings.strategy == "atc",
+        "emulation": run.settings.strategy in defaults.EMULATED,
         "warnings": list(run.warnings),
         "unit": target.unit,
         "dims": dict(run.sizes),

@@ -14,10 +14,10 @@ from eqfuse.egraph.rules import Rule
 from eqfuse.egraph.saturation import Budget, Saturation, derivations_behind, saturate
 from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.extract.covering import covering_problem
-from eqfuse.extract.exact import exact
-from eqfuse.extract.greedy import greedy
-from eqfuse.extract.incumbent import TOLERANCE
-from eqfuse.extract.problem import Problem, Solution, schedule
+from eqfuse.extract.exact import conclude
+from eqfuse.extract.greedy import search_greedily
+from eqfuse.extract.incumbent import TOLERANCE, Incumbent
+from eqfuse.extract.problem import Problem, Solution, expired, schedule
 from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.rewrites import fusion
 from eqfuse.seeds import Planner, cannot_run
@@ -128,22 +128,25 @@ def _extract(
             candidates.add(step)
         candidates.grow(clock.share(0.5))
     with clock.phase("extract"):
+        planner.gate.deadline = clock.deadline
         while True:
             steps = candidates.steps
             problem = covering_problem(candidates.ancestry, steps, recompute=candidates.recompute)
             index = {candidates.key(step.kernel): i for i, step in enumerate(steps)}
-            starts = [[index[candidates.key(kernel)] for kernel in seed.kernels] for seed in seeds]
-            solution = (exact if exactly else greedy)(problem, starts, clock.deadline)
-            if not (exactly and solution.optimal):
-                return problem, solution
-            # Kernels with several roots come only from seeds, and none may have had the optimum's rewrites.
-            plan, planner.gate.deadline = Plan(tuple(steps[i] for i in solution.chosen)), clock.deadline
-            merged = planner.merged(planner.graph_of(plan), [kernel.nodes for kernel in plan.kernels])
+            incumbent = Incumbent(problem, ([index[candidates.key(k)] for k in seed.kernels] for seed in seeds))
+            groundwork = search_greedily(incumbent, clock.deadline)
+            # Kernels with several roots come only from merging, and no seed may have had this plan's rewrites.
+            # Merging before the exact search gives it and the greedy one the same candidates, and so the same bounds.
+            plan = Plan(tuple(steps[i] for i in incumbent.chosen or ()))
+            merged = planner.merged_further(plan) if groundwork else plan
             if merged.cost >= plan.cost * (1 - TOLERANCE):
-                return problem, solution
+                break
             seeds = [merged]
             for step in merged.steps:
                 candidates.add(step)
+        if exactly:
+            return problem, conclude(incumbent, groundwork, clock.deadline)
+        return problem, incumbent.solution(expired(clock.deadline))
 
 
 def best_partition(outcome: Outcome, settings: Settings, clock: Clock) -> Solution:

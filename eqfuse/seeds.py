@@ -44,7 +44,7 @@ class Planner:
                 self._candidates.ancestry,
                 (a for a in self._saturation.log if admits is None or admits(a.rule, a.matched)),
                 rewrite_order(names, self._rules),
-                lambda node: self._costs.get(node, math.inf),
+                self._expected_cost,
                 only_if_cheaper=names is None,
                 deadline=self.gate.deadline,
             )
@@ -68,6 +68,9 @@ class Planner:
     def merged(self, graph: OperatorGraph, start: Iterable[Collection[Node]] = ()) -> Plan:
         return plan_of(graph, merge_greedily(graph, self.gate, start), self.gate, "greedy")
 
+    def merged_further(self, plan: Plan) -> Plan:
+        return self.merged(self.graph_of(plan), [kernel.nodes for kernel in plan.kernels])
+
     def graph_of(self, plan: Plan) -> OperatorGraph:
         """The program that a plan fuses. Of two ways in which its kernels compute a value, it takes the first."""
         maker: dict[Value, Node] = {}
@@ -81,6 +84,10 @@ class Planner:
                 needed.update(node.inputs)
                 singles.append(self._alone(node, stores))
         return self._graph(reversed(singles))
+
+    def _expected_cost(self, node: Node) -> float:
+        """What a node costs alone, but half for a Split, which fusion mostly turns into strided loads or stores."""
+        return self._costs.get(node, math.inf) / (2 if node.name == "Split" else 1)
 
     def _graph(self, singles: Iterable[Step]) -> OperatorGraph:
         candidates = self._candidates

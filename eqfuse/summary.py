@@ -18,7 +18,7 @@ def summarise(report: Mapping[str, Any], output: Path | None) -> str:
     used = [f"{name}:{counts['used']}" for name, counts in report["rules"].items() if counts["used"]]
     rows = {
         "target": report["target"] + (f", priced at {sizes}" if sizes else ""),
-        **({"strategy": _EMULATION} if report["emulation"] else {}),
+        **({} if report["strategy"] == "optimal" else {"strategy": _strategy(report)}),
         "operators": f"{before['operators']} -> {after['operators']}",
         "kernels": f"{before['kernels']} -> {after['kernels']}",
         "predicted time" if unit == "us" else "cost": (
@@ -30,8 +30,9 @@ def summarise(report: Mapping[str, Any], output: Path | None) -> str:
         "rules used": " ".join(used) or "none",
     }
     if forced := report["forced"]:
-        extra, free = (amount(forced[key], unit) for key in ("extra_cost", "unforced_cost"))
-        rows["forced"] = f"{' '.join(forced['rules'])}: costs {extra} more than the {free} without --force"
+        extra, free = (amount(abs(forced[key]), unit) for key in ("extra_cost", "unforced_cost"))
+        way = "less" if forced["extra_cost"] < 0 else "more"
+        rows["forced"] = f"{' '.join(forced['rules'])}: costs {extra} {way} than the {free} without --force"
     if unused := [name for name in report["user_rules"] if not report["rules"][name]["used"]]:
         rows["not used"] = f"{' '.join(unused)} (`eqfuse explain --rule {unused[0]}` says why)"
     shown = list(rows.items())
@@ -52,12 +53,20 @@ def amount(number: float, unit: str) -> str:
     return f"{number:,.0f} {unit}" if number == int(number) else f"{number:,.{1 if number >= 100 else 3}f} {unit}"
 
 
+def _strategy(report: Mapping[str, Any]) -> str:
+    if report["strategy"] == "atc":
+        return _EMULATION
+    return str(report["strategy"] + ": our own implementation of the published algorithm" * report["emulation"])
+
+
 def _status(report: Mapping[str, Any]) -> str:
     search = report["search"]
     space = f"{search['e_nodes']:,} e-nodes, {search['candidates']:,} candidate kernels"
     if report["status"] == "optimal":
         return f"optimal (saturated: {space})"
     limits = f"; limits hit: {', '.join(report['limits_hit'])}" if report["limits_hit"] else ""
+    if not report["lower_bound"]:
+        return f"feasible, with no proof or bound{limits}"
     return f"feasible, lower bound {amount(report['lower_bound'], report['unit'])} ({space}){limits}"
 
 

@@ -32,7 +32,11 @@ def exact(problem: Problem, starts: Iterable[Sequence[int]] = (), deadline: floa
     It is never worse than `greedy` or any of `starts`. `limits_hit` names "time", or "solver" if HiGHS gave up.
     """
     incumbent = Incumbent(problem, starts)
-    groundwork = search_greedily(incumbent, deadline)
+    return conclude(incumbent, search_greedily(incumbent, deadline), deadline)
+
+
+def conclude(incumbent: Incumbent, groundwork: Groundwork | None, deadline: float | None) -> Solution:
+    """`exact`, for a caller that has searched greedily already."""
     if groundwork and (not incumbent.proved or (incumbent.size and len(groundwork.core.costs) <= _TIE_CHOICES)):
         with Solver(deadline) as solver:
             _Search(incumbent, groundwork, solver, deadline).run()

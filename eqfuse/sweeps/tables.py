@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from eqfuse import defaults
 from eqfuse.summary import amount
 
 Row: TypeAlias = Mapping[str, Any]
 
-_EMULATED = ("atc", "autofuse", "tvm", "xla")
 _SHOWN = 5  # kinds of kernels that only one of two targets chooses
 _FORMULA_STARTS = tuple("=+-@\uff1d\uff0b\uff0d\uff20")  # and their full-width forms
 
@@ -25,8 +25,8 @@ def as_text(report: Row) -> str:
         if crossed := [entry for entry in report["cross_pricing"] if entry["model"] == model]:
             blocks.append(_matrix(crossed))
         blocks += [_agreement(entry) for entry in report["agreement"] if entry["model"] == model]
-    if emulated := [name for name in _EMULATED if any(run["strategy"] == name for run in report["runs"])]:
-        blocks.append([f"{', '.join(emulated)}: eqfuse's own implementation of the published algorithm."])
+    if emulated := [name for name in defaults.EMULATED if any(run["strategy"] == name for run in report["runs"])]:
+        blocks.append([f"{', '.join(emulated)}: eqfuse's own implementations of published algorithms, not the compilers."])
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks)
 
 
@@ -54,7 +54,9 @@ def _strategies(runs: Sequence[Row], gains: Mapping[str, Row]) -> list[str]:
                 ]
             )
         lines += _aligned(rows, left=(0, len(rows[0]) - 1))
-    return lines + [f"  {run['strategy']} failed: {run['error']}" for run in runs if run["error"] is not None]
+    for error in dict.fromkeys(run["error"] for run in runs if run["error"] is not None):
+        lines.append(f"  {', '.join(run['strategy'] for run in runs if run['error'] == error)} failed: {error}")
+    return lines
 
 
 def _matrix(entries: Sequence[Row]) -> list[str]:

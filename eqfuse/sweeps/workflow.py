@@ -104,14 +104,14 @@ def _methods(
     """The strategies to run on one target by their names, each with its `Trial.rewriting`."""
     if strategies is None:
         strategies = ["none", *(baseline.name for baseline in settings.baselines), *reversed(SEARCHES)]
-    entries = []
+    entries: list[tuple[str, object, tuple[str | Strategy, str | None]]] = []
     for method in strategies:
         name = method.strip().lower() if isinstance(method, str) else None
         if name in defaults.STRATEGIES and name not in ("none", *SEARCHES, *(b.name for b in settings.baselines)):
             entries.append((name, name, (method, None)))  # not on this target, as its run will say
             continue
         own = resolve(target, method, **options)
-        rewriting = own.baseline and repr((own.strategy == "none", rewrites_of(own.baseline)))
+        rewriting = None if own.baseline is None else repr((own.strategy == "none", rewrites_of(own.baseline)))
         entries.append((own.strategy, method, (method, rewriting)))
     return _named(entries)
 

@@ -66,7 +66,7 @@ def _fits(graph: OperatorGraph, nodes: frozenset[Node], target: Target) -> bool:
 
 def _loads(kernel: Kernel) -> int:
     """How many tensors it reads. Scalar constants and shapes are part of its code."""
-    data = {value for node in kernel.nodes for value in node.inputs[: node.op.operator and node.op.operator.data]}
+    data = {v for node in kernel.nodes if node.op.operator for v in node.inputs[: node.op.operator.data]}
     return sum(value in data and not (value.const and value.elements == 1) for value in kernel.inputs)
 
 

@@ -1,0 +1,47 @@
+"""Compare all strategies over the corpus:  python benchmarks/strategies.py [MODEL...]
+
+Prints the table of docs/comparisons.md, and fails if a run does, or if any strategy beats `optimal`.
+"""
+
+import sys
+from collections.abc import Sequence
+from statistics import geometric_mean
+
+from corpus import CORPUS, built_models
+from measurements import CHIPS, Rows
+
+import eqfuse
+from eqfuse.defaults import STRATEGIES
+
+RIVALS = [name for name in STRATEGIES if name != "optimal"]
+LIBRARY = ("autofuse", "tvm", "xla")  # the baselines that share one rewritten graph
+
+
+def strategies(models: Sequence[str] = ()) -> Rows:
+    yield ["Model", "Target", "`optimal`, predicted us", *(f"`{name}`" for name in RIVALS), "Partitioning", "Rewrites"]
+    for chip in CHIPS:
+        ratios = []
+        for model in models or sorted(built_models(), key=lambda name: (name.startswith("light_"), name)):
+            report = eqfuse.compare(CORPUS / f"{model}.onnx", target=chip).report
+            runs = {run["strategy"]: run for run in report["runs"]}
+            if failed := [run for run in runs.values() if run["error"]]:
+                raise SystemExit(f"{model} on {chip}: {failed[0]['strategy']} failed: {failed[0]['error']}")
+            optimum = runs["optimal"]["cost"]
+            ratios.append([runs[name]["cost"] / optimum for name in RIVALS])
+            if min(ratios[-1]) < 1 - 1e-9:
+                raise SystemExit(f"{model} on {chip}: {min(runs, key=lambda name: runs[name]['cost'])} beats optimal.")
+            best = min((gain for gain in report["gains"] if gain["strategy"] in LIBRARY), key=lambda g: g["total"])
+            split = [f"{best[part] / optimum:z.2%}" for part in ("partitioning", "rewrites")]
+            unproven = "" if best["proven"] else " (not proven)"
+            yield [f"`{model}`", chip, f"{optimum:,.1f}{unproven}", *map(_excess, ratios[-1]), *split]
+        means = map(geometric_mean, zip(*ratios, strict=True))
+        yield ["**Geometric mean**", chip, "", *map(_excess, means), "", ""]
+
+
+def _excess(ratio: float) -> str:
+    return f"{ratio - 1:+z.{2 if ratio < 1.1 else 0}%}"
+
+
+if __name__ == "__main__":
+    for number, row in enumerate(strategies(sys.argv[1:])):
+        print(f"| {' | '.join(map(str, row))} |" + ("\n" + "|---" * len(row) + "|") * (number == 0), flush=True)
