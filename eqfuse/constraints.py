@@ -104,12 +104,14 @@ def with_forced_kernels(
     own = _disjoint([offer for offer in found if written.issuperset(offer[0].nodes)], lambda match: match.nodes)
     covered = {name for match, _ in own for name in match.names}
     derived = _disjoint([offer for offer in found if covered.isdisjoint(offer[0].names)], lambda match: match.names)
+    # The other members may run again elsewhere, as a kernel cannot store every inner value.
+    ends = {node for match, _ in own for node in match.nodes if not set(match.roots).isdisjoint(node.outputs)}
     for rewritten in (derived, []) if derived else ([],):
         chosen = {frozenset(match.names) for match, _ in (*own, *rewritten)}
         if not chosen:
             return outcome
         replaced = {name for match, _ in rewritten for name in match.names}
-        rest = {node for node in written if replaced.isdisjoint(node.sources)}.difference(*(m.nodes for m, _ in own))
+        rest = {node for node in written if replaced.isdisjoint(node.sources)} - ends
         forced = [step for match, steps in found if frozenset(match.names) in chosen for step in steps]
         free = steps_apart(outcome, partial(_bears, covered | replaced), rest)
         if (solved := solve_among(outcome, [*forced, *free], strategy, deadline)) is not None:

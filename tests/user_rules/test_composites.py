@@ -20,7 +20,7 @@ from eqfuse.language import (
     rule,
     variables,
 )
-from eqfuse.ops import Add, Conv, DequantizeLinear, Exp, MatMul, Max, MaxPool, Neg, Relu, Sigmoid, Tanh
+from eqfuse.ops import Add, Conv, DequantizeLinear, Exp, MatMul, Max, MaxPool, Neg, Relu, Sigmoid, Tanh, Transpose
 
 x, w, b, scale, conv = variables("x w b scale conv")
 CONV_ADD = Add(Conv(x, w).named(conv), b)
@@ -226,3 +226,13 @@ def test_a_forced_kernel_holds_beside_a_forced_rewrite_and_merged_siblings():
     model = parse(text, v=(16, 16), w=(16, 16), c=(16,), d=(16,))
     result = eqfuse.optimize(model, passes=[dense, maximum], force="dense,maximum", target=toy(), verify=False)
     assert kernels(result) == [["Max"], ["MatMul", "Add"], ["MatMul", "Add"]]
+
+
+def test_a_forced_kernel_that_cannot_store_an_inner_value_has_it_computed_again():
+    @kernel_rule(MatMul(Transpose(x), w))
+    def strided():
+        return True
+
+    text = "g (float[8,8] x, float[8,8] w) => (float[8,8] y, float[8,8] t) { t = Transpose(x) y = MatMul(t, w) }"
+    result = eqfuse.optimize(parse(text), passes=strided, force="strided", target=toy(), rewrites=False)
+    assert sorted(kernels(result)) == [["Transpose"], ["Transpose", "MatMul"]]
