@@ -8,6 +8,7 @@ constants and the plots (which need matplotlib).
 """
 
 import argparse
+import itertools
 import shutil
 import sys
 import tempfile
@@ -75,9 +76,12 @@ def by_roofline(seen: Sequence[Sample], unseen: Sequence[Sample]) -> Sequence[fl
 
     known, asked = (np.array([demands(sample) for sample in part], dtype=float) for part in (seen, unseen))
     measured = np.array([sample.measured for sample in seen])
-    start = np.log([2, 5e5, 1e8])
-    best = least_squares(lambda logs: np.log(times(logs, known) / measured), start, loss="soft_l1", f_scale=0.05)
-    return list(times(best.x, asked))
+    # From one start, a fit can end where the peak bounds no kernel, and stay there.
+    fits = [
+        least_squares(lambda logs: np.log(times(logs, known) / measured), np.log(start), loss="soft_l1", f_scale=0.02)
+        for start in itertools.product((2, 8), (5e4, 1e6), (3e7, 3e8))
+    ]
+    return list(times(min(fits, key=lambda found: found.cost).x, asked))
 
 
 def cross_validated(samples: Sequence[Sample], predictor: Predictor) -> list[float]:
