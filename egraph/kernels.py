@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
@@ -44,12 +44,6 @@ class Kernel:
     def weight(self) -> int:
         """Breaks ties in cost: users' replacements first, then fewer nodes, then the model's own."""
         return sum(4 + (node.source is None) + 1000 * node.outranked for node in self.nodes)
-
-    def wiring(self) -> Hashable:
-        """How the nodes and stores connect, whatever the values are."""
-        numbers: dict[Value, int] = {}
-        ports = [numbers.setdefault(v, len(numbers)) for node in self.nodes for v in (*node.inputs, *node.outputs)]
-        return (*ports, -1 - self.in_place, *(numbers[value] for value in self.stores))
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,8 @@ class Kind(Enum):
     HOST = "host"  # arithmetic on shapes
     CONSTANT = "constant"  # known ahead of time, but too large to store
 
+    __hash__ = object.__hash__  # an enum's own is written in Python, and the search hashes kinds all the time
+
     @property
     def fuses(self) -> bool:
         """Whether a node of this kind can share a kernel at all."""

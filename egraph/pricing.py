@@ -20,6 +20,8 @@ class Pricer:
         self.target = target
         self._forms: dict[Hashable, int] = {}
         self._form_of: dict[Node, int] = {}
+        self._wirings: dict[Hashable, int] = {}
+        self._latest: tuple[tuple[Node, ...], int, dict[Value, int]] = (), -1, {}
         self._growth: dict[Hashable, bool | Refusal] = {}
         self._prices: dict[Hashable, Price | Refusal] = {}
 
@@ -68,8 +70,15 @@ class Pricer:
         )
 
     def _signature(self, kernel: Kernel) -> Hashable:
-        known = self._form_of
-        return kernel.wiring(), *[known[node] if node in known else self._form(node) for node in kernel.nodes]
+        """Equal for kernels of like nodes that connect alike and store the same of their values."""
+        nodes, wiring, numbers = self._latest
+        if kernel.nodes is not nodes:  # a region comes several times in a row, with different stores
+            numbers, known = {}, self._form_of
+            ports = [numbers.setdefault(v, len(numbers)) for node in kernel.nodes for v in node.inputs + node.outputs]
+            ports += [known[node] if node in known else self._form(node) for node in kernel.nodes]
+            wiring = self._wirings.setdefault((len(kernel.nodes), *ports), len(self._wirings))
+            self._latest = kernel.nodes, wiring, numbers
+        return wiring, kernel.in_place, *map(numbers.__getitem__, kernel.stores)
 
     def _form(self, node: Node) -> int:
         form = (node.op.key, node.native, node.kind, *map(_value_form, (*node.inputs, *node.outputs)))

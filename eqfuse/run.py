@@ -1,9 +1,11 @@
 """One model searched under one set of settings: what every command that searches starts from."""
 
+import gc
 import math
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import onnx_ir as ir
@@ -60,6 +62,19 @@ def run_search(model: ModelSource, settings: Settings) -> Run:
     return run
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A search makes millions of objects and next to no garbage cycles, so looking for those is time lost."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
+
+
+@_collector_paused()
 def search_once(model: ModelSource, settings: Settings) -> Run:
     clock = Clock()
     with clock.phase("load"):

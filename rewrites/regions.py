@@ -15,6 +15,8 @@ from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.detours import direct_makers, inner_makers
 
+_NO_NODES: frozenset[Node] = frozenset()
+
 
 class _Partial(NamedTuple):
     nodes: tuple[Node, ...]  # in topological order
@@ -29,6 +31,10 @@ class Regions:
         self._ancestry = ancestry
         self._target = target
         self._views = {node for node in ancestry.nodes if node.kind is Kind.VIEW}
+        self._views_of: dict[Value, set[Node]] = {}
+        for view in self._views:
+            self._views_of.setdefault(view.inputs[0], set()).add(view)
+        self._results = {node: ancestry.useful_outputs(node) for node in ancestry.nodes}
         makers = direct_makers(ancestry)
         self._direct = {node for nodes in makers.values() for node in nodes}
         self._options = {
@@ -38,22 +44,20 @@ class Regions:
         }
         self._depth = {value: (ancestry.needs[value].bit_count(), value.id) for value in self._options}
         self._successors = {
-            value: list(
-                dict.fromkeys(out for node in readers if node in self._direct for out in ancestry.useful_outputs(node))
-            )
+            value: list(dict.fromkeys(out for node in readers if node in self._direct for out in self._results[node]))
             for value, readers in ancestry.readers.items()
         }
         self.truncated = False  # whether a region stopped growing only because it had `MOST_MEMBERS`
 
     def kernels(self, root: Node) -> Iterator[tuple[Kernel, bool]]:
         """Every kernel of several nodes that ends in `root`, and whether an escaping value is left unstored."""
-        results = self._ancestry.useful_outputs(root)
+        results = self._results[root]
         for region in self._grow(root, results) if root in self._direct else ():
             yield from self._with_stores(region.nodes, region.makers)
 
     def kernels_of(self, nodes: Sequence[Node]) -> Iterator[tuple[Kernel, bool]]:
         """Likewise for the nodes of a pattern's match, whose root comes first. It may have several ends."""
-        makers = {value: node for node in reversed(nodes) for value in self._ancestry.useful_outputs(node)}
+        makers = {value: node for node in reversed(nodes) for value in self._results[node]}
         read = {value for node in nodes for value in node.inputs}
         orders = [_sorted(node, makers) for node in reversed(nodes) if read.isdisjoint(node.outputs)]
         ordered = list(dict.fromkeys(node for order in orders for node in order or ()))
@@ -96,7 +100,7 @@ class Regions:
                 if len(partial.nodes) > 1:
                     yield partial
                 continue
-            value, partial = partial.frontier[-1], partial._replace(frontier=partial.frontier[:-1])
+            value, partial = partial.frontier[-1], _Partial(*partial[:-1], partial.frontier[:-1])
             if not partial.outside & ancestry.bit(value):
                 pending += filter(None, (self._include(partial, value, node) for node in self._options[value]))
             if excluded := self._exclude(partial, value):
@@ -104,9 +108,9 @@ class Regions:
 
     def _exclude(self, partial: _Partial, value: Value) -> _Partial | None:
         needs = self._ancestry.needs.get(value, 0)
-        if needs & partial.inside or any(node.inputs[0] is value for node in partial.nodes if node in self._views):
+        if needs & partial.inside or not self._views_of.get(value, _NO_NODES).isdisjoint(partial.nodes):
             return None
-        return partial._replace(outside=partial.outside | needs)
+        return _Partial(partial.nodes, partial.makers, partial.inside, partial.outside | needs, partial.frontier)
 
     def _include(self, partial: _Partial, value: Value, node: Node) -> _Partial | None:
         makers = {**partial.makers, value: node}
@@ -136,16 +140,16 @@ class Regions:
                 partial = excluded
             else:
                 return None
-        return partial._replace(frontier=tuple(sorted(frontier, key=self._depth.__getitem__)))
+        return _Partial(*partial[:-1], tuple(sorted(frontier, key=self._depth.__getitem__)))
 
     def _escaping(self, region: Kernel, makers: Mapping[Value, Node]) -> list[Value]:
         """The inner values with a reader that reaches an output without passing through the region."""
         buffers: dict[Value, Value] = {}
         escaping: dict[Value, None] = {}
         inside = {value for node in region.nodes for value in node.outputs}.difference(region.inputs)
-        horizon = max(self._ancestry.position[value] for value in self._ancestry.useful_outputs(region.nodes[-1]))
+        horizon = max(self._ancestry.position[value] for value in self._results[region.nodes[-1]])
         for node in region.nodes[:-1]:
-            for value in self._ancestry.useful_outputs(node):
+            for value in self._results[node]:
                 if makers.get(value, node) is node and value not in region.inputs:
                     buffer = buffers[value] = buffers.get(node.inputs[0], value) if node in self._views else value
                     if buffer not in escaping and self._escapes(value, inside, horizon):
