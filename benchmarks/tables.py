@@ -11,10 +11,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import measurements
+import strategies
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
 TABLES: dict[str, Callable[[], measurements.Rows]] = {
     "corpus": measurements.corpus,
+    "strategies": strategies.strategies,
     "nodes": measurements.nodes,
     "families": measurements.families,
     "speed": measurements.speed,

@@ -2,8 +2,7 @@
 
 from typing import Any
 
-from eqfuse import rule_report
-from eqfuse import defaults
+from eqfuse import defaults, rule_report
 from eqfuse.backends.emit import Emitted
 from eqfuse.egraph.kernels import Plan, Step
 from eqfuse.egraph.operators import Kind

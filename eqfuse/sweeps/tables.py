@@ -26,7 +26,7 @@ def as_text(report: Row) -> str:
             blocks.append(_matrix(crossed))
         blocks += [_agreement(entry) for entry in report["agreement"] if entry["model"] == model]
     if emulated := [name for name in defaults.EMULATED if any(run["strategy"] == name for run in report["runs"])]:
-        blocks.append([f"{', '.join(emulated)}: eqfuse's own implementations of published algorithms, not the compilers."])
+        blocks.append([f"{', '.join(emulated)}: our implementations of published algorithms, not the compilers."])
     return "\n\n".join("\n".join(map(_printable, block)) for block in blocks)
 
 

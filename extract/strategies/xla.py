@@ -37,6 +37,7 @@ class _Queue:
         self._operands = {node: set(graph.producers(node)) for node in graph.operators}
         self._heap: list[tuple[float, int, int, Node, Mapping[Node, _Fusion]]] = []
         self._latest: dict[Node, int] = {}  # the serial of each producer's score
+        self._tried: dict[tuple[frozenset[Node], frozenset[Node]], _Fusion | None] = {}
         self._serials = itertools.count()
 
     def run(self) -> list[frozenset[Node]]:
@@ -55,14 +56,21 @@ class _Queue:
             return
         fused, priority = {}, own.cost
         for user in sorted(users, key=graph.position.__getitem__):
-            nodes = own.nodes | self._fusions[user].nodes
-            price = len(nodes) <= MOST_MEMBERS and self._target.price(graph.kernel(nodes, graph.writes(user)))
-            if not isinstance(price, Price):
+            if (joined := self._joined(own, user)) is None:
                 return
-            fused[user] = _Fusion(nodes, price.cost)
-            priority += self._fusions[user].cost - price.cost
+            fused[user] = joined
+            priority += self._fusions[user].cost - joined.cost
         if fused and priority > 0:
             heapq.heappush(self._heap, (-priority, graph.position[producer], serial, producer, fused))
+
+    def _joined(self, producer: _Fusion, user: Node) -> _Fusion | None:
+        """Remembered, since a producer is scored again whenever any one of its users changes."""
+        pair = producer.nodes, self._fusions[user].nodes
+        if pair not in self._tried:
+            graph, nodes = self._graph, pair[0] | pair[1]
+            price = len(nodes) <= MOST_MEMBERS and self._target.price(graph.kernel(nodes, graph.writes(user)))
+            self._tried[pair] = _Fusion(nodes, price.cost) if isinstance(price, Price) else None
+        return self._tried[pair]
 
     def _fuse(self, producer: Node, fused: Mapping[Node, _Fusion]) -> None:
         del self._fusions[producer]

@@ -99,9 +99,14 @@ def cheapest_cover(priced, computed, outputs):
                     heapq.heappush(queue, (cost + price.cost, next(serial), stored.union(kernel.stores)))
 
 
-def has_several_roots(kernel):
+def only_from_seeds(kernel, nodes):
+    """Merging brings kernels with several roots. XLA's copies bring some with an input that needs a member."""
     read = {value for node in kernel.nodes for value in node.inputs}
-    return sum(node.output not in read for node in kernel.nodes) > 1
+    derived = {node.output for node in kernel.nodes}
+    for node in nodes:
+        if not derived.isdisjoint(node.inputs):
+            derived.add(node.output)
+    return sum(node.output not in read for node in kernel.nodes) > 1 or not derived.isdisjoint(kernel.inputs)
 
 
 @pytest.mark.parametrize("target", TARGETS, ids=["toy", "small UB", "Ascend910B2", "traffic", "erratic"])
@@ -110,7 +115,7 @@ def has_several_roots(kernel):
 def test_search_finds_the_cheapest_cover(target, model):
     outcome = fusion_search(model, target)
     nodes, outputs = list(outcome.program.graph.nodes.values()), set(outcome.program.outputs)
-    merged = [step.kernel for step in outcome.candidates.steps if has_several_roots(step.kernel)]
+    merged = [step.kernel for step in outcome.candidates.steps if only_from_seeds(step.kernel, nodes)]
     legal = [k for k in [*family(nodes, outputs), *merged] if len(k.nodes) == 1 or target.may_grow(k)]
     priced = [(kernel, price) for kernel in legal if isinstance(price := target.price(kernel), Price)]
 

@@ -84,9 +84,12 @@ def test_a_named_rewrite_leaves_a_match_that_is_read_elsewhere():
 
 
 def test_rewriting_is_destructive_so_its_order_matters():
-    expand, fold = "expand_batch_norm", "fold_batch_norm"
-    assert rewritten(scaled_convolution(), ["folding", fold, expand]) == {"Conv": 1}
-    assert rewritten(scaled_convolution(), ["folding", expand, fold]) == {"Conv": 1, "Mul": 1, "Add": 1}
+    """The GELU's last factor can go into the weights, and then there is no GELU left to recognise."""
+    text = """g (float[8,8] x) => (float[8,8] y) <float r = {1.4142135}, float one = {1}, float half = {0.5}> {
+        d = Div(x, r)  e = Erf(d)  s = Add(e, one)  p = Mul(x, s)  g = Mul(p, half)  y = MatMul(g, w) }"""
+    model, recognise, fold = parse(text, opset=20, w=(8, 8)), "recognise_gelu", "fold_input_affine"
+    assert rewritten(model, ["folding", fold, recognise]) == {"Div": 1, "Erf": 1, "Add": 1, "Mul": 1, "MatMul": 1}
+    assert rewritten(model, ["folding", recognise, fold]) == rewritten(model, None) == {"Gelu": 1, "MatMul": 1}
 
 
 def test_the_library_leaves_out_what_costs_more():
