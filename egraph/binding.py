@@ -81,6 +81,9 @@ def matches_at(pattern: Pattern, node: Node, makers: Makers, written: InputGraph
 
 def matches_among(pattern: Pattern, nodes: Sequence[Node], makers: Makers, written: InputGraph) -> Iterator[Match]:
     """Every match that ends in `nodes`. The pattern may have several outputs."""
+    if isinstance(pattern, Either) and any(isinstance(option, Several) for option in pattern.options):
+        yield from (match for option in pattern.options for match in matches_among(option, nodes, makers, written))
+        return
     first, *others = parts_of(pattern)
     ends = [[node for node in nodes if any(_fit_at(part, node, makers, _START))] for part in others]
     for node in nodes:

@@ -68,6 +68,13 @@ class Gate(Enum):
     TARGET = "target"
 
 
+@dataclass(frozen=True, slots=True)
+class Stopped(Refusal):
+    """A refusal that names its gate. With none, the place is no match after all, and nothing is recorded."""
+
+    gate: Gate | None = Gate.CHECK
+
+
 @dataclass(frozen=True)
 class Refused:
     rule: str

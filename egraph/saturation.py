@@ -13,7 +13,7 @@ from eqfuse.egraph.binding import escape
 from eqfuse.egraph.building import draft_nodes
 from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.matching import Matcher
-from eqfuse.egraph.rules import Gate, Match, Outcome, Refused, Rule
+from eqfuse.egraph.rules import Gate, Match, Outcome, Refused, Rule, Stopped
 from eqfuse.egraph.terms import Derivation, Node, Refusal, Type, Value
 
 
@@ -135,7 +135,8 @@ def _apply(graph: EGraph, rule: Rule, match: Match, run: Saturation) -> None:
     trail: list[Node] = []
     outcome: Outcome = rule.call({"trail": trail, **match.scope(graph)})
     if not outcome or isinstance(outcome, Refusal):
-        return _refuse(run, rule, match.nodes, Gate.CHECK, declined(outcome))
+        gate = outcome.gate if isinstance(outcome, Stopped) else Gate.CHECK
+        return None if gate is None else _refuse(run, rule, match.nodes, gate, declined(outcome))
     if not isinstance(outcome, Mapping):
         results = [outcome] if isinstance(outcome, Value) else outcome
         roots = match.roots if match.other_roots or len(results) == 1 else match.nodes[0].outputs

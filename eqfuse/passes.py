@@ -20,7 +20,14 @@ ENTRY_POINTS = "eqfuse.rules"
 Pass: TypeAlias = str | os.PathLike[str] | PatternRule
 Passes: TypeAlias = Pass | Sequence[Pass] | None
 
-ADAPTERS: list[Callable[[], AbstractContextManager[Sequence[PatternRule]]]] = []
+
+def _ge_passes() -> AbstractContextManager[Sequence[PatternRule]]:
+    from eqfuse.ge.namespace import collecting
+
+    return collecting()
+
+
+ADAPTERS: list[Callable[[], AbstractContextManager[Sequence[PatternRule]]]] = [_ge_passes]
 """Other interfaces for writing rules. Each is entered while a file runs, and collects the rules that it registers."""
 
 

@@ -16,7 +16,7 @@ from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.files import check_writable, load_model, write_text
 from eqfuse.report import build_report, egraph_dump
 from eqfuse.result import Result
-from eqfuse.run import Run, run_search
+from eqfuse.run import Run, dump_if_asked, run_search
 from eqfuse.settings import FilePath, ModelSource, SearchOptions, choice, resolve
 from eqfuse.verification import Verdict, compare
 
@@ -52,6 +52,7 @@ def optimize(
         run = run_search(model, resolve(target, strategy, **options))
         with run.clock.phase("emit"):
             emitted = run.emit(as_functions=emit == "functions")
+    dump_if_asked(run)
     verdict = Verdict("unverified", "Verification was switched off.")
     if verify:
         with run.clock.phase("verify"):

@@ -2,6 +2,7 @@
 
 import gc
 import math
+import os
 import time
 import warnings
 from collections.abc import Iterator, Mapping
@@ -75,6 +76,14 @@ def _collector_paused() -> Iterator[None]:
 
 
 @_collector_paused()
+def dump_if_asked(run: Run) -> None:
+    """With users' passes and DUMP_GE_GRAPH, write the graph before and after them, as GE does."""
+    if os.environ.get("DUMP_GE_GRAPH") in ("1", "2", "3") and any(rule.origin for rule in run.settings.rules.known):
+        from eqfuse.ge.dump import dump_graphs
+
+        dump_graphs(run)
+
+
 def search_once(model: ModelSource, settings: Settings) -> Run:
     clock = Clock()
     with clock.phase("load"):

@@ -58,7 +58,7 @@ def closest_place(pattern: Pattern, graphs: Iterable[InputGraph]) -> Attempt | s
     failing = [part for part in parts_of(pattern) if not any(matches_as_written(part, graph) for graph in graphs)]
     if not failing:
         return "Each output of the pattern matches somewhere, but nowhere do they agree on their shared variables."
-    shapes = list(itertools.islice(variants(failing[0]), _MOST_VARIANTS))
+    shapes = [part for shape in itertools.islice(variants(failing[0]), _MOST_VARIANTS) for part in parts_of(shape)]
     attempts = (
         (_judged(_lay(shape, value, node, Attempt()), node, graph), node)
         for graph in graphs

@@ -14,7 +14,7 @@ from eqfuse.explaining.registration import not_found, not_loaded
 from eqfuse.explaining.rules import explain_rule
 from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.passes import NotLoadedError
-from eqfuse.run import run_search
+from eqfuse.run import dump_if_asked, run_search
 from eqfuse.settings import FilePath, ModelSource, SearchOptions, Settings, listed, resolve
 from eqfuse.version import VERSION
 
@@ -57,6 +57,7 @@ def explain(
         if node is None and not groups:
             return _together(answers)
     inquiry = Inquiry(model, run_search(model, _traced(settings, rule)))
+    dump_if_asked(inquiry.run)
     if rule is not None and not answers:
         answers["rule"] = explain_rule(inquiry, rule)
     if node is not None:

@@ -1,0 +1,118 @@
+"""The package `ge`. It exists only while a user's code runs, so it hides an installed CANN from nobody else."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from importlib.machinery import ModuleSpec
+from importlib.util import module_from_spec
+from types import ModuleType
+from typing import Any
+
+from eqfuse.egraph.rules import PatternRule
+from eqfuse.ge import builder, nodes, passes, registry, replacements, tensors
+from eqfuse.ge.rules import Registration, rule_of
+from eqfuse.ge.vocabulary import DEFINITIONS
+from eqfuse.user_files import UserCodeError, reporting
+
+
+def _from(module: ModuleType, names: str) -> dict[str, Any]:
+    return {name: getattr(module, name) for name in names.split()}
+
+
+def _contents() -> dict[str, Mapping[str, Any]]:
+    """What each package offers. Its modules offer the same, since GE's releases differ on where a name lives."""
+    graph = _from(tensors, "DataType Format Shape Tensor TensorDesc") | {"Node": nodes.Node, "Graph": builder.Graph}
+    operators = {name: builder.constructor(known) for name, known in DEFINITIONS.items()} | {"Const": builder.Const}
+    return {
+        "graph": graph,
+        "es": _from(builder, "GraphBuilder TensorHolder") | operators,
+        "utils": {"GeUtils": replacements.GeUtils},
+        "passes": {
+            **_from(passes, "FusionBasePass PatternFusionPass DecomposePass PassStage PassContext MatchResult Pattern"),
+            **_from(passes, "PatternInputs PatternMatcherConfig PatternMatcherConfigBuilder"),
+            **_from(passes, "pattern capture_tensor infer_shape"),
+            **_from(registry, "register_fusion_pass register_decompose_pass"),
+            "NodeIo": nodes.NodeIo,
+            "create_pattern": passes.Pattern,
+            "create_replacement": passes.checked_graph,
+        },
+    }
+
+
+_SUBMODULES = {
+    "graph": "graph node tensor tensor_desc types",
+    "es": "all cv graph_builder math nn tensor_holder transformer",
+    "utils": "ge_utils",
+    "passes": "base pattern registry replacement",
+}
+
+
+def _custom_operator(name: str) -> Any:
+    if not name[:1].isupper():
+        raise AttributeError(name)
+    return builder.custom_constructor(name)
+
+
+@cache
+def _modules() -> dict[str, ModuleType]:
+    modules: dict[str, ModuleType] = {}
+
+    def add(name: str, contents: Mapping[str, Any]) -> None:
+        module = modules[name] = module_from_spec(ModuleSpec(name, None, is_package=True))
+        vars(module).update(contents)
+        if parent := name.rpartition(".")[0]:
+            vars(modules[parent]).setdefault(name.rpartition(".")[2], module)  # `pattern` stays the decorator
+
+    add("ge", {})
+    for package, contents in _contents().items():
+        for name in ["", *(f".{inner}" for inner in _SUBMODULES[package].split())]:
+            add(f"ge.{package}{name}", {**contents, "__all__": list(contents)})
+    add("ge.es.custom", {"__getattr__": _custom_operator})
+    return modules
+
+
+@contextmanager
+def _importable() -> Iterator[None]:
+    modules = _modules()
+    hidden = {name: sys.modules[name] for name in modules.keys() & sys.modules.keys()}
+    sys.modules.update(modules)
+    try:
+        yield
+    except UserCodeError as error:
+        cause = error.__cause__
+        if not isinstance(cause, ImportError) or (cause.name or "").partition(".")[0] != "ge":
+            raise
+        place, missing = str(error).partition(": ")[0], str(cause).removesuffix(" (unknown location)")
+        raise UserCodeError(
+            f"{place}: eqfuse does not support this part of GE ({missing}); docs/ge-passes.md lists what to use."
+        ) from error
+    finally:
+        for name in modules:
+            sys.modules.pop(name, None)
+        sys.modules.update(hidden)
+
+
+@contextmanager
+def _running(registration: Registration) -> Iterator[None]:
+    with _importable(), reporting(f"the pass {registration.name}", registration.origin.rpartition(":")[0]):
+        yield
+
+
+@contextmanager
+def collecting() -> Iterator[list[PatternRule]]:
+    """Lets a file import `ge`. The list gets its passes at the end, when all that their methods need is defined."""
+    rules: list[PatternRule] = []
+    found, loaded = registry.Registry(), set(sys.modules)
+    token = registry.CURRENT.set(found)
+    try:
+        with _importable():
+            yield rules
+    finally:
+        registry.CURRENT.reset(token)
+        for name in found.modules - loaded:  # or they would register nothing the next time
+            if getattr(sys.modules.get(name), "__spec__", None):
+                del sys.modules[name]
+    for registration in found.passes:
+        with _running(registration):
+            rules.append(rule_of(registration, _running))
