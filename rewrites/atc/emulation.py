@@ -4,6 +4,7 @@ A node joins the first UB group that claims it, and no cost is consulted. What a
 operator, which later passes take whole or not at all.
 """
 
+from bisect import insort
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -61,7 +62,7 @@ class Emulation:
         self.effective: Counter[str] = Counter()
         self._accept = accept
         self._group_of: dict[Node, Group] = {}
-        self._spans: list[tuple[int, int]] = []  # first and last position of each group that stores early
+        self._spans: list[tuple[int, int]] = []  # last and first position of each group that stores early, sorted
 
     @property
     def groups(self) -> list[Group]:
@@ -118,31 +119,37 @@ class Emulation:
         flow = self.flow
         kernel = flow.kernel(group.nodes, group.loads)
         stores_early = not set(kernel.stores) <= set(kernel.nodes[-1].outputs)
-        if (stores_early and self._lies_on_a_cycle(group.nodes, kernel.stores)) or not self._accept(kernel):
+        if (stores_early and self._lies_on_a_cycle(group.nodes)) or not self._accept(kernel):
             return False
         self._group_of.update(dict.fromkeys(group.nodes, group))
         if stores_early:
-            self._spans.append((min(map(flow.position.__getitem__, group.nodes)), flow.position[kernel.nodes[-1]]))
+            insort(self._spans, (flow.position[kernel.nodes[-1]], min(map(flow.position.__getitem__, group.nodes))))
         for load in group.loads:
             flow.bypass(load, next(node for node in group.nodes if node.kind is Kind.CUBE))
         return True
 
-    def _lies_on_a_cycle(self, nodes: Collection[Node], stores: Sequence[Value]) -> bool:
+    def _lies_on_a_cycle(self, nodes: Collection[Node]) -> bool:
+        """Searches towards the inputs, where few groups have formed yet."""
         flow = self.flow
-        horizon = max(map(flow.position.__getitem__, nodes))
-        for first, last in sorted(self._spans):  # only through such a group can a path lead back in program order
-            if first <= horizon:
-                horizon = max(horizon, last)
-        pending = [reader for value in stores for reader in flow.readers.get(value, ()) if reader not in nodes]
+        horizon = min(map(flow.position.__getitem__, nodes))
+        for last, first in reversed(self._spans):  # only through such a group can a path lead back in program order
+            if last < horizon:
+                break
+            horizon = min(horizon, first)
+
+        def producers(members: Collection[Node]) -> list[Node]:
+            return [p for node in members for value in node.operands for p in flow.makers(value) if p not in members]
+
+        pending = producers(nodes)
         seen: set[Node] = set()
         while pending:
             node = pending.pop()
             if node in nodes:
                 return True
-            if node not in seen and flow.position[node] <= horizon:
+            if node not in seen and flow.position[node] >= horizon:
                 members = self._members(node)
                 seen.update(members)
-                pending += [reader for m in members for value in m.outputs for reader in flow.readers.get(value, ())]
+                pending += producers(members)
         return False
 
     def _members(self, node: Node) -> frozenset[Node]:
