@@ -12,6 +12,7 @@ from eqfuse.egraph.patterns import (
     Bound,
     Call,
     Checked,
+    Either,
     Head,
     InContext,
     Omissible,
@@ -55,10 +56,13 @@ class Attempt:
 def closest_place(pattern: Pattern, graphs: Iterable[InputGraph]) -> Attempt | str:
     """The attempt in which most operators agree, or a sentence if there is none to show."""
     graphs = list(graphs)
+    if isinstance(pattern, Either) and any(len(parts_of(option)) > 1 for option in pattern.options):
+        places = [closest_place(option, graphs) for option in pattern.options]
+        return max(places, key=lambda place: (0, 0) if isinstance(place, str) else place.merit)
     failing = [part for part in parts_of(pattern) if not any(matches_as_written(part, graph) for graph in graphs)]
     if not failing:
         return "Each output of the pattern matches somewhere, but nowhere do they agree on their shared variables."
-    shapes = [part for shape in itertools.islice(variants(failing[0]), _MOST_VARIANTS) for part in parts_of(shape)]
+    shapes = list(itertools.islice(variants(failing[0]), _MOST_VARIANTS))
     attempts = (
         (_judged(_lay(shape, value, node, Attempt()), node, graph), node)
         for graph in graphs

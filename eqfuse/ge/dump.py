@@ -64,7 +64,7 @@ def _as_text(source: ir.Model) -> str:
             node.source.doc_string = f"ge:{seen.type}"
     for name, value in list(model.graph.initializers.items()):
         if (tensor := value.const_value) is not None and tensor.size > SMALL:
-            value.type, value.shape = ir.TensorType(tensor.dtype), tensor.shape
+            value.type, value.shape = ir.TensorType(tensor.dtype), ir.Shape(tensor.shape.numpy())
             del model.graph.initializers[name]
             if not value.is_graph_input():
                 model.graph.inputs.append(value)

@@ -104,7 +104,8 @@ class ModelNode(Node):
 
     @cached_property
     def _sources(self) -> list[NodeIo | None]:
-        return [value and self._model.maker(value, f"{self.name}_input_{i}") for i, value in enumerate(self.values)]
+        values = enumerate(self.values)
+        return [self._model.maker(value, f"{self.name}_input_{i}") if value else None for i, value in values]
 
     @property
     def inputs(self) -> Sequence[NodeIo | None]:

@@ -254,12 +254,22 @@ def _average_pool(
     return _pool("AveragePool", x, padding_mode, window, ceil_mode=ceil_mode, count_include_pad=not exclusive)
 
 
-@define("MaxPool")
+def _read_padded(node: Node) -> dict[str, Any] | None:
+    """The older pools have a mode in place of pads."""
+    found = _read_window(2)(node)
+    if found is None or found["ceil_mode"]:
+        return None
+    if not any(found["pads"]):
+        return found | {"padding": "VALID"}
+    return found | {"padding": "SAME"} if node["auto_pad"] == "SAME_UPPER" and found["exclusive"] else None
+
+
+@define("MaxPool", Reading("MaxPool", "x", _read_padded))
 def _padded_max_pool(x: Value, *, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NCHW") -> Value:
     return _max_pool(x, ksize=ksize, strides=strides, padding_mode=padding, data_format=data_format)
 
 
-@define("AvgPool")
+@define("AvgPool", Reading("AveragePool", "x", _read_padded))
 def _padded_average_pool(x: Value, *, ksize: Sizes, strides: Sizes, padding: str, data_format: str = "NCHW") -> Value:
     return _average_pool(x, ksize=ksize, strides=strides, padding_mode=padding, data_format=data_format)
 

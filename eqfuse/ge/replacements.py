@@ -34,7 +34,7 @@ def evaluate(graph: Graph, inputs: Mapping[int, Value], matched: Sequence[terms.
             if node.type == "Data":
                 results: Sequence[Value] = [inputs[node.attrs["index"]]]
             else:
-                results = _results(node, [source and read(source) for source in node.inputs], matched)
+                results = _results(node, [read(source) if source else None for source in node.inputs], matched)
         except (ValueError, LookupError) as error:
             cause = "it has no tensor to stand for" if node.type == "Data" else error
             raise IllFormedError(f"{node.name} of the replacement is ill-formed: {cause}") from error

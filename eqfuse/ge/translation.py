@@ -26,15 +26,19 @@ def either(options: Iterable[patterns.Pattern]) -> patterns.Pattern:
 
 def any_node(name: str) -> patterns.Pattern:
     """A node of this GE type, on any operands."""
-    operators = [reading.operator for reading in _readings(name)] or [name]
-    call = patterns.call(frozenset(operators), [patterns.rest()], {}, loose=name not in DEFINITIONS)
+    operators = frozenset(reading.operator for reading in _readings(name))
+    call = patterns.call(operators, [patterns.rest()], {}) if operators else _by_name(name, [patterns.rest()])
     return call.where(lambda value: any(vocabulary.see(node, name) for node in value.nodes), f"from GE's {name}")
 
 
+def _by_name(name: str, operands: list[patterns.Pattern | None]) -> Call:
+    """A custom operator in any domain, or one of GE's that no model has, for `explain` to name."""
+    known = name in DEFINITIONS
+    return patterns.call(frozenset([name]), operands, {}, "ge" if known else "", loose=not known)
+
+
 def _readings(name: str) -> tuple[Reading, ...]:
-    """How a model can hold the operator. None of them, for a custom one."""
-    if name in DEFINITIONS and not DEFINITIONS[name].readings:
-        raise UnsupportedError(f"no ONNX node is read as {name}, so it can only stand in a replacement")
+    """How a model can hold the operator. In no way, if it is a custom one or GE makes it only of other frameworks'."""
     if name not in DEFINITIONS and name in OPERATORS and (known := vocabulary.readers_of(name)):
         raise ValueError(f"{name} is ONNX's name, and GE's is {known[0].type}")
     return DEFINITIONS[name].readings if name in DEFINITIONS else ()
@@ -93,7 +97,7 @@ class Translation:
         operands = {i: self._operand(node.inputs[i]) for i in (indices if readings else range(len(node.inputs)))}
         by_name = {node.ports[i]: operand for i, operand in operands.items()}
         calls = [_call(reading, by_name) for reading in readings]
-        calls = calls or [patterns.call(frozenset([node.type]), list(operands.values()), {}, loose=True)]
+        calls = calls or [_by_name(node.type, list(operands.values()))]
         whole = either(call.named(self._variable(node)) for call in calls).bound(self._variable(node, ":0"))
         return whole.where(lambda value: any(self._see(node, maker) for maker in value.nodes), self._wanted(node))
 

@@ -54,6 +54,7 @@ NODES = """
     ConvTranspose<group=2,pads=[1,0,0,1],strides=[2,2],output_padding=[1,0]>(x,w)
     MaxPool<kernel_shape=[3,2],pads=[1,0,2,1],strides=[2,2],ceil_mode=1>(x)
     AveragePool<kernel_shape=[3,3],pads=[1,1,1,1],count_include_pad=1>(x) GlobalAveragePool(x)
+    MaxPool<kernel_shape=[3,2]>(x) AveragePool<kernel_shape=[2,2]>(x)
     Gemm<transB=1>(m,m,c) Gemm<transA=1,alpha=2.0,beta=0.5>(m,m,c) MatMul(m,m) Einsum<equation="ij,kj->ik">(m,m)
     LeakyRelu<alpha=0.3>(x) Elu<alpha=0.3>(x) Celu<alpha=2.0>(x) HardSigmoid(x) Swish<alpha=2.0>(x) Gelu(x) Selu(x)
     ThresholdedRelu<alpha=0.5>(x) Exp(x) Log(x) Round(x) Cast<to=10>(x) Clip(x,zero,six) PRelu(m,c) Where(yes,m,c)
@@ -86,8 +87,7 @@ def rebuilt(node, definition, seen):
 
 
 def form(node):
-    attrs = {key: value for key, value in node.op.attrs.items() if key != "allowzero"}
-    return node.name, attrs, [v.const.key if v.const else v for v in node.inputs if v is not ABSENT]
+    return node.name, node.op.attrs, [v.const.key if v.const else v for v in node.inputs if v is not ABSENT]
 
 
 @pytest.mark.parametrize("text", [*NODES.split(), "Split<axis=1,num_outputs=2>(m)"])
