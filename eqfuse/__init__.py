@@ -1,6 +1,6 @@
 """An equality-saturation optimizer for ONNX.
 
-The names in `__all__`, `eqfuse.language` and `eqfuse.ops` are the public interface.
+The names in `__all__`, `eqfuse.language`, `eqfuse.ops` and `eqfuse.onnx_tool` are the public interface.
 The other modules and subpackages are internal, and may change.
 """
 
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from eqfuse.explaining import Explanation, explain
     from eqfuse.pipeline import optimize, verify
     from eqfuse.result import Result
+    from eqfuse.splitting import Split, split
     from eqfuse.sweeps import Comparison, compare
     from eqfuse.verification import Verdict
 
@@ -39,6 +40,7 @@ __all__ = [
     "Price",
     "Refusal",
     "Result",
+    "Split",
     "Strategy",
     "Target",
     "Value",
@@ -52,6 +54,7 @@ __all__ = [
     "extract_egraph",
     "optimize",
     "rules",
+    "split",
     "targets",
     "verify",
 ]
@@ -70,6 +73,7 @@ _HOMES = {
     "explaining": ["Explanation", "explain"],
     "pipeline": ["optimize", "verify"],
     "result": ["Result"],
+    "splitting": ["Split", "split"],
     "sweeps": ["Comparison", "compare"],
     "verification": ["Verdict"],
 }

@@ -22,6 +22,7 @@ from eqfuse.flags import InputShape, Passes, TimeLimit, searching
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 Inputs = Annotated[Path | None, Option(metavar="FEED.npz", help="Verify on these inputs instead of invented ones.")]
+Html = Annotated[Path | None, Option(metavar="R.html", help="Write the report as one page that works offline.")]
 
 
 def _show_version(asked: bool) -> None:
@@ -50,6 +51,7 @@ def optimize(
     inputs: Inputs = None,
     verify: Annotated[bool, Option(help="Compare the result with the original in onnxruntime.")] = True,
     report: Annotated[Path | None, Option(metavar="R.json", help="Write the full report here.")] = None,
+    html: Html = None,
     dump_egraph: Annotated[Path | None, Option(metavar="E.json", help="Write the priced e-graph here.")] = None,
     **options: Any,
 ) -> None:
@@ -66,6 +68,7 @@ def optimize(
             inputs=inputs,
             verify=verify,
             report=report,
+            html=html,
             dump_egraph=dump_egraph,
             **options,
         )
@@ -81,12 +84,20 @@ def compare(
     jobs: Annotated[int, Option(metavar="N", help="Run this many searches at once.")] = 1,
     report: Annotated[Path | None, Option(metavar="R.json", help="Write the full report here.")] = None,
     csv: Annotated[Path | None, Option(metavar="R.csv", help="Write a line for each run here.")] = None,
+    html: Html = None,
     **options: Any,
 ) -> None:
     """Compare fusion strategies, and cost models, on one or more models."""
     with _progress():
         comparison = eqfuse.compare(
-            models, strategy=strategy, target=target or defaults.TARGET, jobs=jobs, report=report, csv=csv, **options
+            models,
+            strategy=strategy,
+            target=target or defaults.TARGET,
+            jobs=jobs,
+            report=report,
+            csv=csv,
+            html=html,
+            **options,
         )
     print(comparison)
     runs = comparison.report["runs"]
@@ -127,6 +138,18 @@ def verify(
     if not verdict.verified:
         raise EqfuseError(f"{candidate} is not verified against {original}: {verdict.reason}")
     print(f"verified: the largest difference is {verdict.max_error:.1e}")
+
+
+@app.command()
+def split(
+    model: Annotated[Path, Argument(help="An .onnx or .onnxtxt file.", readable=False)],
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="Write level0.onnx to level2.onnx here.")],
+    from_: Annotated[list[str] | None, Option("--from", metavar="T,...", help="The inside's first tensors.")] = None,
+    to: Annotated[list[str] | None, Option(metavar="T,...", help="The inside's last tensors.")] = None,
+    nodes: Annotated[list[str] | None, Option(metavar="N,...", help="The inside's nodes, instead.")] = None,
+) -> None:
+    """Cut a model into three that run in turn: before, inside and after."""
+    print(eqfuse.split(model, from_=from_, to=to, nodes=nodes, output=output))
 
 
 @app.command(context_settings={"ignore_unknown_options": True})

@@ -1,0 +1,202 @@
+"""`onnx_tool.graph`: a graph whose nodes can be fused. A fused node calls a local function, so the model still runs."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from types import MappingProxyType
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from eqfuse import files
+from eqfuse.backends.naming import Names
+from eqfuse.dataflow import between, detour, made_by, nodes_named, read_by, tensors_named
+from eqfuse.egraph.errors import EqfuseWarning, InputError
+from eqfuse.onnx_tool.descriptions import describe, read_sketch
+from eqfuse.onnx_tool.loading import adopt_header, load
+from eqfuse.onnx_tool.matching import Found, occurrences
+from eqfuse.onnx_tool.node import Node
+from eqfuse.outlining import Outliner, allow_functions
+from eqfuse.settings import FilePath, ModelSource
+from eqfuse.splitting.workflow import cut
+
+__all__ = ["Graph"]
+
+DOMAIN = "onnx_tool"
+
+
+class Graph:
+    def __init__(self, g: ModelSource | onnx.GraphProto, mcfg: Mapping[str, Any] | None = None) -> None:
+        """`g` is left unchanged. It may also be a whole model or its path, which spares `rawmodel` when saving."""
+        self._model = load(g, mcfg or {})
+        self._source = os.fspath(g) if isinstance(g, str | os.PathLike) else "the model"
+        self._is_bare = isinstance(g, onnx.GraphProto)
+        self._outliner = Outliner(self._model)
+        self._gone: set[str | None] = set()
+
+    @cached_property
+    def nodemap(self) -> Mapping[str, Node]:
+        """The nodes by name, in the order in which they run."""
+        return MappingProxyType({node.name or "": Node(node) for node in self._model.graph})
+
+    @property
+    def input(self) -> list[str]:
+        return [value.name or "" for value in self._model.graph.inputs if not value.is_initializer()]
+
+    @property
+    def output(self) -> list[str]:
+        return [value.name or "" for value in self._model.graph.outputs]
+
+    @property
+    def initials(self) -> list[str]:
+        return list(self._model.graph.initializers)
+
+    def fuse_subgraph_node_names(
+        self, nodes: Sequence[str], nodeop: str, nodename: str, keep_attr: bool = True
+    ) -> None:
+        """Make these nodes one, of the operator `nodeop`. The `axis` of a third node, a Softmax, is `Softmax2_axis`."""
+        if members := self._fusable(nodes):
+            kept = enumerate(members if keep_attr else ())
+            attrs = [attr for place, node in kept for attr in _attributes(node, f"{node.op_type}{place}_")]
+            self._fuse(members, nodeop, nodename, attrs)
+
+    def fuse_postop_node_names(self, nodes: Sequence[str], append_attr: bool, **extrakeys: Any) -> None:
+        """Make these nodes one that looks like the first. `append_attr` lists the others as `postop_0` and so on."""
+        if not (members := self._fusable(nodes)):
+            return
+        main, *others = members
+        count = main.attributes.get_int("postop_count", 0)
+        try:
+            attrs = [*_attributes(main, ""), *ir.convenience.convert_attributes(extrakeys)]
+        except (TypeError, ValueError) as error:
+            raise InputError(f"Cannot store {extrakeys} on {main.name!r}; use numbers, strings or lists.") from error
+        for node in others if append_attr else ():
+            attrs += [ir.AttrString(f"postop_{count}", node.op_type), *_attributes(node, f"postop_{count}_")]
+            count += 1
+        self._fuse(members, main.op_type, main.name or "", [*attrs, ir.AttrInt64("postop_count", count)])
+
+    def fuse_subgraph_iotensors(
+        self,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        nodeop: str,
+        name_prefix: str | None = None,
+        keep_attr: bool = True,
+    ) -> None:
+        """Fuse the nodes between these tensors, and every other place where the same operators are linked alike."""
+        graph, source = self._model.graph, self._source
+        starts = tensors_named(graph, inputs, source)
+        named = between(graph, starts, tensors_named(graph, outputs, source), source)
+        self._fusable([node.name or "" for node in named])
+        sketch = read_sketch(describe(named))
+        ports = ((node.name or "", port, value) for node in named for port, value in enumerate(node.inputs))
+        shared = {(name, port): value.name or "" for name, port, value in ports if value and value in starts}
+        siblings = [{name for (name, _), label in shared.items() if label == start.name} for start in starts]
+        others = occurrences(sketch, graph, shared=shared) if sketch.is_connected(siblings) else []
+        places = {frozenset(found): found for found in reversed([Found(named), *others])}
+        taken: list[Found] = []
+        for found in [places.pop(frozenset(Found(named))), *sorted(places.values(), key=others.index)]:
+            if overlap := next((name for name in found if any(name in earlier for earlier in taken)), None):
+                _skip(found, f"{overlap!r} is part of another match")
+            else:
+                taken.append(found)
+        position = {node: place for place, node in enumerate(graph)}
+        for number, found in enumerate(sorted(taken, key=lambda found: position[found.nodes[0]])):
+            name = found[0] if name_prefix is None else f"{name_prefix}_{number}"
+            self.fuse_subgraph_node_names(found, nodeop, name, keep_attr)
+
+    def skip_node(self, nodename: str) -> None:
+        """Remove a node, whose readers then read its first input. Whether the answers stay is the caller's affair."""
+        graph = self._model.graph
+        [node] = nodes_named(graph, [nodename], self._source)
+        value, used = next(iter(node.inputs), None), {*read_by(graph), *graph.outputs}
+        if value is None or not node.outputs or not used.isdisjoint(node.outputs[1:]):
+            raise InputError(f"Cannot skip {nodename!r} in {self._source}; name a node with an input and one result.")
+        if node.outputs[0].is_graph_output():  # which has to keep its name
+            copy = ir.Node("", "Identity", [value], name=nodename)
+            ir.convenience.replace_nodes_and_values(graph, node, [node], [copy], node.outputs[:1], copy.outputs)
+        else:
+            node.outputs[0].replace_all_uses_with(value)
+            graph.remove(node, safe=True)
+        self._gone.add(nodename)
+        self.graph_reorder_nodes()
+
+    def graph_reorder_nodes(self) -> None:
+        """Sort the nodes, as every change here already does."""
+        self._model.graph.sort()
+        vars(self).pop("nodemap", None)
+
+    def get_subgraph(self, inputs: Sequence[str], outputs: Sequence[str]) -> tuple["Graph", ...]:
+        """What runs before the nodes between these tensors, those nodes, and what runs after."""
+        levels = tuple(map(Graph, cut(self._model, inputs, outputs, (), self._source)))
+        for level in levels:
+            level._is_bare = self._is_bare
+        return levels
+
+    def save_model(
+        self, f: FilePath, shape_only: bool = False, no_shape: bool = False, rawmodel: onnx.ModelProto | None = None
+    ) -> None:
+        """Write the model. `shape_only` turns its weights into inputs, and `no_shape` drops its inner shapes."""
+        model = files.load_model(self._model)
+        if self._is_bare:
+            adopt_header(model, rawmodel)
+        if model.functions:
+            allow_functions(model)
+        graph = model.graph
+        for value in made_by(graph) if no_shape else ():
+            if not value.is_graph_output():
+                value.type = value.shape = None
+        for name in list(graph.initializers) if shape_only else ():
+            weight = graph.initializers.pop(name)
+            weight.const_value = None
+            graph.inputs.extend([] if weight.is_graph_input() else [weight])
+        files.save_model(model, f, protect=[self._model])
+
+    def _fusable(self, names: Sequence[str]) -> list[ir.Node]:
+        """The named nodes, or none after a warning. What a search found is skipped where one's own choice is wrong."""
+        graph = self._model.graph
+        if isinstance(names, str) or not names:
+            raise InputError(f"Cannot fuse {names!r} in {self._source}; give a list of node names.")
+        present = {node.name for node in graph}
+        replaced = {n.name for n in names.nodes if n.graph is None} if isinstance(names, Found) else set()
+        lost = (self._gone - present) | (self._gone & replaced)
+        if overlap := next((name for name in names if name in lost), None):
+            _skip(names, f"{overlap!r} is already fused or removed")
+            return []
+        nodes = nodes_named(graph, names, self._source)
+        if (outsider := detour(graph, nodes)) is None:
+            return nodes
+        cause = f"a path leaves them through {outsider.name!r} and comes back"
+        if not isinstance(names, Found):
+            raise InputError(f"Cannot fuse {', '.join(names)} in {self._source}, because {cause}; include that node.")
+        _skip(names, cause)
+        return []
+
+    def _fuse(self, nodes: Sequence[ir.Node], operator: str, name: str, attrs: Iterable[ir.Attr]) -> None:
+        if not isinstance(operator, str) or not operator:
+            raise InputError(f"{operator!r} cannot be the operator of a fused node; give a name such as 'MHA'.")
+        graph, members = self._model.graph, set(nodes)
+        outside = [node for node in graph if node not in members]
+        needed, made, read = {*read_by(outside), *graph.outputs}, made_by(nodes), set(read_by(nodes))
+        results = [value for value in made if value in needed] or [value for value in made if value not in read]
+        # The operator must keep its name, so it is the domain that tells different bodies apart.
+        domains = itertools.chain([DOMAIN], (f"{DOMAIN}.{number}" for number in itertools.count(1)))
+        unique = list({attr.name: attr for attr in attrs}.values())
+        call = self._outliner.outline(nodes, results, ((domain, operator) for domain in domains), unique)
+        taken = {node.name for node in outside}
+        call.name = Names(taken).claim([] if name in taken else [name], name or operator)
+        self._gone.update(node.name for node in nodes)
+        self.graph_reorder_nodes()
+
+
+def _attributes(node: ir.Node, prefix: str) -> list[ir.Attr]:
+    """Subgraphs stay in the body alone, where the values that they capture are."""
+    plain = (a for a in node.attributes.values() if a.type not in (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS))
+    return [ir.Attr(prefix + attr.name, attr.type, attr.value) for attr in plain]
+
+
+def _skip(names: Sequence[str], cause: str) -> None:
+    warnings.warn(f"Skipped fusing {', '.join(names)}, because {cause}.", EqfuseWarning, stacklevel=4)
