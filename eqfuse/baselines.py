@@ -21,7 +21,7 @@ SEARCHES = ("optimal", "greedy")  # the strategies that extract from the whole e
 def built_in(rules: RuleSet) -> tuple[Strategy, ...]:
     """The baselines that fuse. Each is a `--strategy` (list it in `defaults.STRATEGIES`) and seeds every search."""
     atc = [Atc(rules)] if any(isinstance(rule, Pass) for rule in rules.known) else []
-    return *atc, AutoFuse(), Tvm(), Xla()
+    return Tvm(), AutoFuse(), Xla(), *atc  # the quickest first, in case time runs out
 
 
 def resolve_strategy(strategy: str | Strategy, baselines: Sequence[Strategy]) -> Strategy | str:

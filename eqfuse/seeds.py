@@ -17,6 +17,7 @@ from eqfuse.extract.covering import covering_problem
 from eqfuse.extract.greedy import greedy
 from eqfuse.extract.merging import merge_greedily
 from eqfuse.extract.operator_graph import OperatorGraph
+from eqfuse.extract.problem import expired
 from eqfuse.extract.strategies.protocol import Gate, IllegalGroupError, Strategy, plan_of, rewrites_of
 from eqfuse.inlining import KERNEL
 from eqfuse.rewrites.fusion import Candidates
@@ -53,6 +54,14 @@ class Planner:
         return self._rewritten[names, admits]
 
     def seeds(self, baselines: Sequence[Strategy], program: Program, deadline: float | None) -> Iterator[Plan]:
+        """At least one plan, and as many more as the gate's deadline allows."""
+        for plan in self._seeds(baselines, program, deadline):
+            yield plan
+            if expired(self.gate.deadline):
+                self.gate.timed_out = True
+                return
+
+    def _seeds(self, baselines: Sequence[Strategy], program: Program, deadline: float | None) -> Iterator[Plan]:
         """The baselines' plans, and greedy merging's of their graph, the cheapest unfused one and the model's own."""
         yield from map(self.follow, baselines)
         ancestry, singles = self._candidates.ancestry, self._candidates.singles

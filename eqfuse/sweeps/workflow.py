@@ -12,7 +12,6 @@ import onnx
 import onnx_ir as ir
 
 from eqfuse import defaults
-from eqfuse.baselines import SEARCHES
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.kernels import Target
 from eqfuse.extract.strategies.protocol import Strategy, rewrites_of
@@ -46,6 +45,7 @@ def compare(
     executor: Executor | None = None,
     report: FilePath | None = None,
     csv: FilePath | None = None,
+    html: FilePath | None = None,
     **options: Unpack[SearchOptions],
 ) -> Comparison:
     """Search each model on each target with each strategy. The keywords are the flags of `eqfuse compare`.
@@ -62,13 +62,17 @@ def compare(
         if given == []:
             raise InputError(f"There is nothing to compare; name at least one {what}.")
     for source in sources:
-        check_destinations(source, None, report, csv)
+        check_destinations(source, None, report, csv, html)
     findings = run_trials(list(_trials(sources, targets, strategies, options)), jobs, executor)
     comparison = Comparison(build_report(findings))
     if report is not None:
         write_text(report, json.dumps(comparison.report, indent=2) + "\n")
     if csv is not None:
         write_text(csv, as_csv(comparison.report))
+    if html is not None:
+        from eqfuse.pages import comparison_page
+
+        write_text(html, comparison_page(comparison.report))
     return comparison
 
 
@@ -102,12 +106,12 @@ def _methods(
     target: FilePath | Target, settings: Settings, strategies: Sequence[str | Strategy] | None, options: SearchOptions
 ) -> dict[str, tuple[str | Strategy, str | None]]:
     """The strategies to run on one target by their names, each with its `Trial.rewriting`."""
+    lacking = set(defaults.EMULATED).difference(baseline.name for baseline in settings.baselines)
     if strategies is None:
-        strategies = ["none", *(baseline.name for baseline in settings.baselines), *reversed(SEARCHES)]
+        strategies = [name for name in defaults.STRATEGIES if name not in lacking]
     entries: list[tuple[str, object, tuple[str | Strategy, str | None]]] = []
     for method in strategies:
-        name = method.strip().lower() if isinstance(method, str) else None
-        if name in defaults.STRATEGIES and name not in ("none", *SEARCHES, *(b.name for b in settings.baselines)):
+        if isinstance(method, str) and (name := method.lower()) in lacking:
             entries.append((name, name, (method, None)))  # not on this target, as its run will say
             continue
         own = resolve(target, method, **options)

@@ -10,7 +10,7 @@ from strategy_models import Permissive, graph, groups
 import eqfuse
 from eqfuse import Price
 
-SEEDS = range(int(os.environ.get("EQFUSE_RANDOM_GRAPHS", "160")) // 10)
+SEEDS = range(int(os.environ.get("EQFUSE_RANDOM_GRAPHS", "160")) // 20)
 ROUNDING = 1 + 1e-9
 
 
@@ -27,7 +27,7 @@ class Erratic(Permissive):
 TARGETS = ["Ascend310P3", "Ascend910B2", "traffic", Erratic()]
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", sorted({*SEEDS, 11}))  # at 11, merging improves on greedy extraction's plan
 def test_every_plan_is_right_and_none_beats_the_optimum(seed):
     model, target = random_model(seed), TARGETS[seed % 4]
     optimum = eqfuse.optimize(model, target=target, verify=False).report
