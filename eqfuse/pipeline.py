@@ -33,6 +33,7 @@ def optimize(
     inputs: Feed | None = None,
     verify: bool = True,
     report: FilePath | None = None,
+    html: FilePath | None = None,
     dump_egraph: FilePath | None = None,
     **options: Unpack[SearchOptions],
 ) -> Result:
@@ -42,7 +43,7 @@ def optimize(
     something else than the original; nothing is written in either case.
     """
     emit = choice("emit mode", emit, defaults.EMIT_MODES)
-    check_destinations(model, output, report, dump_egraph)
+    check_destinations(model, output, report, html, dump_egraph)
     if emit == "atc":
         from eqfuse.deployment.emitting import deploy, with_switches
 
@@ -51,13 +52,20 @@ def optimize(
     else:
         run = run_search(model, resolve(target, strategy, **options))
         with run.clock.phase("emit"):
-            emitted = run.emit(as_functions=emit == "functions")
+            # Plain operators are what onnxruntime was seen to fuse.
+            emitted = run.emit(as_functions=emit == "functions" and not run.settings.measured)
     dump_if_asked(run)
     verdict = Verdict("unverified", "Verification was switched off.")
     if verify:
         with run.clock.phase("verify"):
             verdict = verified(run, emitted, inputs)
-    result = Result(run.main.plan, build_report(run, emitted, verdict), emitted.model, run.original)
+    kept, sections = emitted.model, {}
+    if measured := run.settings.measured:
+        from eqfuse.racing.decision import keep_faster
+
+        with run.clock.phase("race"):
+            kept, sections[measured.name] = keep_faster(run, measured, emitted.model, inputs)
+    result = Result(run.main.plan, build_report(run, emitted, verdict) | sections, kept, run.original)
     if emit == "atc":
         result = with_switches(result, deployment, output, model, options.get("fusion_switch_file"))
     if output is not None:
@@ -66,6 +74,10 @@ def optimize(
         write_text(report, json.dumps(result.report, indent=2) + "\n")
     if dump_egraph is not None:
         write_text(dump_egraph, json.dumps(egraph_dump(run.main)) + "\n")
+    if html is not None:
+        from eqfuse.pages import plan_page
+
+        write_text(html, plan_page(model, run, emitted, result.report))
     return result
 
 

@@ -84,7 +84,7 @@ def _totals(plan: Plan) -> dict[str, int]:
     return {"operators": len(plan.nodes), "kernels": sum(map(launches, plan.steps)), "traffic": plan.traffic}
 
 
-def _name(value: Value, emitted: Emitted) -> str:
+def value_name(value: Value, emitted: Emitted) -> str:
     return emitted.value_names.get(value) or next(iter(value.names), f"%{value.id}")
 
 
@@ -95,8 +95,8 @@ def _kernel(step: Step, emitted: Emitted) -> dict[str, Any]:
         "name": emitted.kernel_names[kernel],
         "ops": kernel.ops,
         "sources": list(dict.fromkeys(name for node in kernel.nodes for name in node.sources)),
-        "inputs": [_name(value, emitted) for value in kernel.inputs],
-        "outputs": [_name(value, emitted) for value in kernel.stores],
+        "inputs": [value_name(value, emitted) for value in kernel.inputs],
+        "outputs": [value_name(value, emitted) for value in kernel.stores],
         "cost": price.cost,
         "launches": launches(step),
         "traffic": price.traffic,

@@ -6,12 +6,24 @@ from pathlib import Path
 from typing import Any
 
 from eqfuse.deployment.summary import rows_of
+from eqfuse.racing.summary import measured_rows
 
 _LABEL = 16
 _EMULATION = "atc: an emulation of ATC's passes, not checked against a real ATC"
 
 
 def summarise(report: Mapping[str, Any], output: Path | None) -> str:
+    lines = [
+        textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL), subsequent_indent=" " * _LABEL)
+        for label, text in summary_rows(report)
+    ]
+    files = [output, *map(report.get("atc", {}).get, ("switch_file", "fusion_result"))]
+    written = ", ".join(str(path) for path in files if path) or "no model; name a file with -o"
+    return "\n".join([*lines, f"{'written'.ljust(_LABEL)}{written}"])
+
+
+def summary_rows(report: Mapping[str, Any]) -> list[tuple[str, str]]:
+    """Labels and their texts."""
     before, after, unit = report["before"], report["after"], report["unit"]
     sizes = ", ".join(f"{name}={size}" for name, size in report["dims"].items())
     ratio = f"  ({report['unfused_cost'] / report['cost']:.2f}x)" if report["cost"] else ""
@@ -38,13 +50,10 @@ def summarise(report: Mapping[str, Any], output: Path | None) -> str:
     shown = list(rows.items())
     if "atc" in report:
         shown = [*(row for row in shown if row[0] != "predicted time"), *rows_of(report["atc"])]
-    lines = [
-        textwrap.fill(text, 100, initial_indent=label.ljust(_LABEL), subsequent_indent=" " * _LABEL)
-        for label, text in shown
-    ]
-    files = [output, *map(report.get("atc", {}).get, ("switch_file", "fusion_result"))]
-    written = ", ".join(str(path) for path in files if path) or "no model; name a file with -o"
-    return "\n".join([*lines, f"{'written'.ljust(_LABEL)}{written}"])
+    if "onnxruntime" in report:
+        place = list(rows).index("predicted time") + 1
+        shown[place:place] = measured_rows(report["onnxruntime"], lambda time: amount(time, unit))
+    return shown
 
 
 def amount(number: float, unit: str) -> str:
