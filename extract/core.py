@@ -13,7 +13,7 @@ from eqfuse.extract.problem import Problem
 class Core:
     """Each list has one entry a choice. Classes are numbered from 0."""
 
-    class_count: int
+    classes: list[int]  # The id of each class in the problem.
     roots: tuple[int, ...]
     origins: list[int]  # The index in the problem.
     costs: list[float]
@@ -40,14 +40,14 @@ class Core:
         stores = [computed(choice.stores) for choice in choices]
         reads = [computed(choice.reads) for choice in choices]
         roots = computed(problem.roots)
-        return Core(len(number), roots, list(range(len(choices))), costs, [c.size for c in choices], stores, reads)
+        return Core(list(number), roots, list(range(len(choices))), costs, [c.size for c in choices], stores, reads)
 
     def keeping(self, kept: Sequence[int]) -> "Core":
         """The same classes with only these choices, which are in rising order and are numbered anew."""
         if len(kept) == len(self.costs):
             return self
         return Core(
-            self.class_count,
+            self.classes,
             self.roots,
             [self.origins[choice] for choice in kept],
             [self.costs[choice] for choice in kept],
@@ -55,6 +55,10 @@ class Core:
             [self.stores[choice] for choice in kept],
             [self.reads[choice] for choice in kept],
         )
+
+    @property
+    def class_count(self) -> int:
+        return len(self.classes)
 
     def price(self, chosen: Sequence[int]) -> tuple[float, int]:
         return math.fsum(self.costs[choice] for choice in chosen), sum(self.sizes[choice] for choice in chosen)
@@ -84,9 +88,14 @@ class Core:
         ]
 
     @cached_property
+    def parents(self) -> list[set[int]]:
+        """For each class, all that its choices read."""
+        return [self.read_by(choices) for choices in self.storers]
+
+    @cached_property
     def groups(self) -> list[list[int]]:
         """The classes that the roots may need, inputs first. A cycle never leaves its group."""
-        return list(components(self.roots, [self.read_by(choices) for choices in self.storers]))
+        return list(components(self.roots, self.parents))
 
     @cached_property
     def ranks(self) -> list[int]:

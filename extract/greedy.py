@@ -9,6 +9,7 @@ from eqfuse.extract.core import Core
 from eqfuse.extract.derivation import derive
 from eqfuse.extract.improvement import improve
 from eqfuse.extract.incumbent import Incumbent
+from eqfuse.extract.lineage import find_lineage
 from eqfuse.extract.problem import Problem, Solution, expired
 from eqfuse.extract.simplification import simplify
 from eqfuse.extract.spans import Spans, find_spans
@@ -59,7 +60,7 @@ def search_greedily(incumbent: Incumbent, deadline: float | None) -> Groundwork 
         return None
 
     # What a choice costs beyond the work that every solution pays for is a much better guide than its cost.
-    spans = find_spans(incumbent.problem, core, deadline)
+    spans = find_spans(core, find_lineage(incumbent.problem, core, by_cost, deadline), deadline)
     if late():
         return None
     bound, reduced_costs = spans.ascend(core.costs)

@@ -12,15 +12,13 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from eqfuse.extract.components import components
 from eqfuse.extract.core import Core
-from eqfuse.extract.derivation import derive
-from eqfuse.extract.problem import Problem, expired
+from eqfuse.extract.lineage import Lineage
+from eqfuse.extract.problem import expired
 
 # Rows are given up where they would hold more entries than this, in all.
 _ENTRIES = 1_000_000
 _ENTRIES_PER_CHOICE = 24
-_LARGEST_GROUP = 64
 
 
 @dataclass(frozen=True)
@@ -43,16 +41,9 @@ class Spans:
         return bound, left.tolist()
 
 
-def find_spans(problem: Problem, core: Core, deadline: float | None) -> Spans:
+def find_spans(core: Core, lineage: Lineage, deadline: float | None) -> Spans:
     """The span rows of a core whose roots can be built, or none if the deadline passes."""
-    parents, sources = _lineage(problem, core)
-    groups = list(components([*core.roots, *range(core.class_count)], parents))
-    if tangled := [member for group in groups if len(group) > _LARGEST_GROUP for member in group]:
-        # The classes of a cycle share one row. That suits a value and its transpose, but not half of the graph.
-        levels = derive(core, [1.0] * len(core.costs)).depths
-        for member in tangled:
-            parents[member] = {parent for parent in parents[member] if levels[parent] < levels[member]}
-        groups = list(components([*core.roots, *range(core.class_count)], parents))
+    parents, sources, groups = lineage.parents, lineage.sources, lineage.groups
     due, last_use = _timetable(core, groups)
 
     # Bit masks of rows. A class's mask is dropped after its last use, or a long chain would take quadratic memory.
@@ -106,17 +97,6 @@ def find_spans(problem: Problem, core: Core, deadline: float | None) -> Spans:
 
     valid = np.frombuffer((rooted & ~abandoned).to_bytes(row_count // 8 + 1, "little"), np.uint8)
     return _distinct(np.array(rows, np.int32), np.array(choices, np.int32), np.unpackbits(valid, bitorder="little"))
-
-
-def _lineage(problem: Problem, core: Core) -> tuple[list[set[int]], list[set[int]]]:
-    """The computed classes and the sources that each class directly descends from."""
-    parents: list[set[int]] = []
-    sources: list[set[int]] = []
-    for narrow in core.narrow_storers:
-        reads = {read for choice in narrow for read in problem.choices[core.origins[choice]].reads}
-        parents.append(core.read_by(narrow))
-        sources.append({source for read in reads for source in problem.given.get(read, ())})
-    return parents, sources
 
 
 def _timetable(core: Core, groups: list[list[int]]) -> tuple[list[list[int]], list[list[int]]]:
