@@ -1,5 +1,6 @@
 """Finding a target by its name or its file."""
 
+import math
 import os
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +14,7 @@ from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Target
 
 _COUNTING: dict[str, type[NodeCount | Traffic]] = {"nodes": NodeCount, "traffic": Traffic}
+MEASURED = "onnxruntime"
 _READERS = {".ini": read_platform_file, ".toml": read_chip_file}
 
 
@@ -27,7 +29,9 @@ class TargetRow:
     calibration: str
 
 
-def resolve_target(target: str | os.PathLike[str] | Target, *, precision: str = "fp16") -> Target:
+def resolve_target(
+    target: str | os.PathLike[str] | Target, *, precision: str = "fp16", timing_budget: float = math.inf
+) -> Target:
     """The target of this name in any letter case, or of this `.ini` or `.toml` file. A target stands for itself."""
     width_of(precision)  # a misspelt precision is an error on every target
     if not isinstance(target, str | os.PathLike):
@@ -40,11 +44,15 @@ def resolve_target(target: str | os.PathLike[str] | Target, *, precision: str = 
     name = text.strip().lower()
     if name in _COUNTING:
         return _COUNTING[name]()
+    if name == MEASURED:
+        from eqfuse.backends.measured.target import OnnxRuntime
+
+        return OnnxRuntime(timing_budget)
     for chip in chips().values():
         if chip.name.lower() == name:
             return Ascend(chip, precision)
     remedy = "give a name that `eqfuse targets` lists, a platform .ini or a fitted .toml"
-    raise unknown_name("target", text, [*chips(), *_COUNTING], remedy)
+    raise unknown_name("target", text, [*chips(), *_COUNTING, MEASURED], remedy)
 
 
 def list_targets() -> list[TargetRow]:
@@ -62,4 +70,5 @@ def list_targets() -> list[TargetRow]:
         *rows,
         TargetRow(NodeCount.name, "", "fewest ONNX operators, no kernels", NodeCount.unit, "a count"),
         TargetRow(Traffic.name, "", "fewest bytes through global memory", Traffic.unit, "a count"),
+        TargetRow(MEASURED, "", "one thread of the local onnxruntime", "us", "measured on this machine"),
     ]

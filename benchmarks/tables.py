@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import measured_target
 import measurements
 import strategies
 
@@ -18,6 +19,7 @@ TABLES: dict[str, Callable[[], measurements.Rows]] = {
     "corpus": measurements.corpus,
     "strategies": strategies.strategies,
     "nodes": measurements.nodes,
+    "onnxruntime": measured_target.onnxruntime,
     "families": measurements.families,
     "speed": measurements.speed,
     "scale": measurements.scale,

@@ -12,6 +12,7 @@ from dataclasses import dataclass, replace
 import onnx_ir as ir
 
 from eqfuse import shapes
+from eqfuse.atc_notices import notices
 from eqfuse.backends.emit import Emitted, emit
 from eqfuse.constraints import with_forced_kernels
 from eqfuse.egraph.errors import EqfuseWarning
@@ -51,9 +52,11 @@ class Run:
         return emit(self.working, self.main.program, plans, as_functions=as_functions)
 
 
-def run_search(model: ModelSource, settings: Settings) -> Run:
+def run_search(model: ModelSource, settings: Settings, *, with_notices: bool = True) -> Run:
     """With forced rules the model is searched twice, to learn what they cost."""
     run = search_once(model, settings)
+    if with_notices:
+        run = replace(run, warnings=(*run.warnings, *notices(run.main, settings)))
     for note in run.warnings:
         warnings.warn(note, EqfuseWarning, stacklevel=3)
     if forced := [rule.name for rule in settings.rules.known if rule.forced]:
@@ -105,6 +108,7 @@ def search_once(model: ModelSource, settings: Settings) -> Run:
     if kernels := [rule for rule in settings.rules.on(KernelRule) if rule.forced]:
         with clock.phase("extract"):
             outcomes = [with_forced_kernels(found, kernels, settings.strategy, clock.deadline) for found in outcomes]
+    notes += settings.measured.warnings if settings.measured else ()
     return Run(settings, original, working, sizes, outcomes, clock, partitioned, notes)
 
 

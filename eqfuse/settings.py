@@ -3,14 +3,14 @@
 import os
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeAlias, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypeAlias, TypedDict, Unpack
 
 import onnx
 import onnx_ir as ir
 
 from eqfuse import defaults
 from eqfuse.atc_passes import switch
-from eqfuse.backends.targets import resolve_target
+from eqfuse.backends.targets import MEASURED, resolve_target
 from eqfuse.baselines import built_in, resolve_strategy, rules_for
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Target
@@ -19,12 +19,15 @@ from eqfuse.egraph.rules import KernelRule, RuleSet
 from eqfuse.extract.strategies.protocol import Strategy, rewrites_of
 from eqfuse.passes import Passes, load_passes, rules_of
 from eqfuse.plugins import from_file
-from eqfuse.rewrites import library
+from eqfuse.rewrites import library, onnxruntime
 from eqfuse.rewrites.atc.selection import without_passes
 from eqfuse.rewrites.atc.strategy import Atc
 from eqfuse.rewrites.atc.switches import SwitchSource
 from eqfuse.rewrites.fusion import RECOMPUTE
 from eqfuse.shapes import InputShapes, parse_input_shapes
+
+if TYPE_CHECKING:
+    from eqfuse.backends.measured.target import OnnxRuntime
 
 FilePath: TypeAlias = str | os.PathLike[str]
 ModelSource: TypeAlias = FilePath | onnx.ModelProto | ir.Model
@@ -59,6 +62,7 @@ class Settings:
     opset: int | None
     warnings: tuple[str, ...] = ()
     pinned: frozenset[str] = frozenset()  # names of the nodes that no rule may touch
+    measured: "OnnxRuntime | None" = None  # the target itself, if it is the one that times its kernels
 
     def as_atc(self) -> "Settings":
         """The same, with only the kernels that ATC's passes form. ATC computes nothing twice."""
@@ -76,8 +80,12 @@ def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpa
         raise InputError(f"The time limit cannot be {time_limit}; give a number of seconds, or inf.")
     enable, disable = listed(options.get("enable", ())), listed(options.get("disable", ()))
     users, force = rules_of(load_passes(options.get("passes"))), listed(options.get("force", ()))
-    rules = library.select(enable, disable, rewrites=options.get("rewrites", True), users=users, force=force)
-    priced_by = resolve_target(from_file(target), precision=options.get("precision", "fp16"))
+    precision, rewrites = options.get("precision", "fp16"), options.get("rewrites", True)
+    priced_by = resolve_target(from_file(target), precision=precision, timing_budget=time_limit / 2)
+    measured = _if_measured(priced_by)
+    if measured and rewrites and onnxruntime.FAMILY not in disable:
+        enable.append(onnxruntime.FAMILY)
+    rules = library.select(enable, disable, rewrites=rewrites, users=users, force=force)
     switching = switch(rules, priced_by, options.get("fusion_switch_file"), disable)
     rules = switching.rules
     baselines = built_in(rules)
@@ -97,7 +105,16 @@ def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpa
         time_limit=time_limit,
         opset=options.get("opset"),
         warnings=switching.warnings,
+        measured=measured,
     )
+
+
+def _if_measured(target: Target) -> "OnnxRuntime | None":
+    if target.name != MEASURED:
+        return None
+    from eqfuse.backends.measured.target import OnnxRuntime
+
+    return target if isinstance(target, OnnxRuntime) else None
 
 
 def choice(what: str, name: str, known: Sequence[str]) -> str:

@@ -20,6 +20,7 @@ from eqfuse.rewrites import (
     masks,
     noops,
     norms,
+    onnxruntime,
     padding,
     products,
     quantisation,
@@ -62,7 +63,7 @@ _FAMILIES: list[ModuleType] = [
 ]
 
 REWRITES = tuple(rule for family in _FAMILIES for rule in vars(family).values() if isinstance(rule, Rule))
-ALL: tuple[Switch, ...] = (*FOLDING, *REWRITES, *fusion.RULES, *PASSES)
+ALL: tuple[Switch, ...] = (*FOLDING, *REWRITES, *onnxruntime.RULES, *fusion.RULES, *PASSES)
 
 
 def known_with(users: Sequence[Switch]) -> tuple[Switch, ...]:

@@ -68,7 +68,7 @@ class _Worker:
             self.stop()
             raise failure(f"onnxruntime crashed with exit status {self._process.returncode}") from None
         if outcome != "done":
-            raise (RunTimeoutError if outcome == "timeout" else failure)(_gist(result))
+            raise (RunTimeoutError if outcome == "timeout" else failure)(gist(result))
         return result
 
     def stop(self) -> None:
@@ -150,7 +150,7 @@ class Runtime:
                 self._source, self._ran_large_model = str(Path(folder, "model.onnx")), True
                 save_model(model, self._source)
         except ir.serde.SerdeError as error:
-            raise LoadError(_gist(str(error.__cause__ or error))) from error
+            raise LoadError(gist(str(error.__cause__ or error))) from error
         self._seconds = LOOP_SECONDS if any(node.op_type == "Loop" for node in nodes) else _RUN_SECONDS
         self._staged = model
 
@@ -167,7 +167,7 @@ def _weight_bytes(model: ir.Model, nodes: list[ir.Node]) -> int:
     return sum(tensor.nbytes for tensor in tensors if tensor is not None and tensor.dtype != ir.DataType.STRING)
 
 
-def _gist(message: str) -> str:
+def gist(message: str) -> str:
     """An onnxruntime error as one clause, without its status code, source locations and C++ signatures."""
     message = " ".join(message.split())
     message = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ : |Load model from \S+ failed:", "", message)

@@ -1,0 +1,92 @@
+"""Which model to write, and the `onnxruntime` part of the report that says why."""
+
+import tempfile
+from collections.abc import Sequence
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from eqfuse.backends.measured.target import OnnxRuntime
+from eqfuse.egraph.lifting import dim_names
+from eqfuse.files import save_model
+from eqfuse.racing.timing import EntrantError, time_models
+from eqfuse.run import Run
+from eqfuse.verification.feeds import Inventor
+from eqfuse.verification.given import Inputs, given_feed
+from eqfuse.verification.runtime import RunError, Tensors
+from eqfuse.verification.values import Style, Trial
+
+RACE_SECONDS = 2.0
+_GUESSES = 2  # feeds in each style
+
+
+def keep_faster(
+    run: Run, target: OnnxRuntime, result: ir.Model, inputs: Inputs | None
+) -> tuple[ir.Model, dict[str, Any]]:
+    import onnxruntime
+
+    original = run.original if run.settings.opset is None else run.working
+    race = _race(run, original, result, inputs)
+    if race["kept"] == "original" and any(rule.forced for rule in run.settings.rules.known):
+        race |= {"kept": "result", "reason": f"{race['reason']}, but --force asks for it"}
+    steps = [step for outcome in run.outcomes for step in outcome.plan.steps]
+    section = {
+        "version": onnxruntime.__version__,
+        "timing": {
+            **{source: target.counts[source] for source in ("timed", "cached", "untimeable", "over_budget")},
+            "seconds": round(target.seconds, 4),
+            "estimated_in_plan": sum(step.price.details.get("timing") == "estimated" for step in steps),
+        },
+        "race": race,
+    }
+    return original if race["kept"] == "original" else result, section
+
+
+def _race(run: Run, original: ir.Model, result: ir.Model, inputs: Inputs | None) -> dict[str, Any]:
+    unmeasured = dict.fromkeys(["original", "result", "noise", "rounds", "shapes", "prediction_error"])
+    try:
+        feeds = _feeds(run, inputs)
+        with tempfile.TemporaryDirectory(prefix="eqfuse-race-") as folder:
+            paths = [Path(folder, "original.onnx"), Path(folder, "result.onnx")]
+            for model, path in zip((original, result), paths, strict=True):
+                save_model(model, path)
+            before, after = time_models(paths, feeds, RACE_SECONDS)
+    except RunError as error:
+        if isinstance(error, EntrantError) and error.index:
+            return {**unmeasured, "kept": "original", "reason": f"onnxruntime fails on the result ({error})"}
+        return {**unmeasured, "kept": "result", "reason": f"the original could not be timed ({error})"}
+    faster = after.microseconds < before.microseconds
+    shapes = {name: list(array.shape) for name, array in feeds[after.feed].items() if isinstance(array, np.ndarray)}
+    as_priced = all(shapes.get(name, list(shape)) == list(shape) for name, shape in _priced_shapes(run).items())
+    return {
+        "original": before.microseconds,
+        "result": after.microseconds,
+        "noise": after.noise,
+        "rounds": after.rounds,
+        "shapes": shapes,
+        "prediction_error": run.cost / after.microseconds - 1 if as_priced else None,
+        "kept": "result" if faster else "original",
+        "reason": "the result is faster" if faster else "the result is no faster",
+    }
+
+
+def _priced_shapes(run: Run) -> dict[str, Sequence[int]]:
+    return {
+        value.name or "": [size if isinstance(size, int) else run.sizes[size] for size in shape]
+        for value in run.working.graph.inputs
+        if (shape := dim_names(value)) is not None and not value.is_initializer()
+    }
+
+
+def _feeds(run: Run, inputs: Inputs | None) -> list[Tensors]:
+    """The user's inputs, and for the rest invented ones of the sizes that were priced."""
+    shapes = _priced_shapes(run)
+    inventor = Inventor(run.original, given_feed(run.original, inputs, {}), shapes, run.sizes)
+    trial = Trial(0, size_variant=0, magnitude=1)
+    feeds = [feed for style in Style for feed, _ in islice(inventor.guesses(trial, [style]), _GUESSES)]
+    if not feeds:
+        raise RunError("no input could be invented; give one with --inputs")
+    return feeds
