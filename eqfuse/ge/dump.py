@@ -50,7 +50,7 @@ def _after(run: Run, passes: list[PassRule]) -> ir.Model:
     """GE applies a pass whatever it costs, so here they are forced, and no rule of ours runs."""
     names = frozenset(rule.name for rule in passes)
     rules = RuleSet(run.settings.rules.known, names).changed(names, forced=True)
-    target = Pricer(resolve_target("nodes"))
+    target = Pricer(resolve_target("traffic"))  # it runs every operator, and with fusion off one at a time
     settings = replace(run.settings, target=target, strategy="greedy", baseline=None, baselines=(), rules=rules)
     return search_once(run.original, settings).emit(as_functions=False).model
 

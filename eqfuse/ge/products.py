@@ -6,6 +6,7 @@ from typing import Any
 from eqfuse.egraph import dims
 from eqfuse.egraph.building import constant
 from eqfuse.egraph.normal_form import integers
+from eqfuse.egraph.sizes import constant_view
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.ge.definitions import Reading, affine, define, numbers, only, term
 
@@ -102,11 +103,12 @@ def _gemm(
     if a.rank <= 2 or b.rank != 2 or c.rank > 1 or transpose_a or not a.dtype.is_floating_point():
         return meaning
     rows = _product(term("Flatten", a, axis=-1), b, c, (False, transpose_b), scale, weight)
-    if (sizes := dims.static(meaning.shape)) is not None:
-        return term("Reshape", rows, integers(sizes), allowzero=0 in sizes)
+    if (view := constant_view(rows, meaning.shape)) is not None:
+        return view
     if (width := dims.static(meaning.shape[-1:])) is None:
         return meaning
-    return term("Reshape", rows, term("Concat", term("Shape", a, end=-1), integers(width), axis=0), allowzero=True)
+    batch = term("Gather", term("Shape", a), integers(range(a.rank - 1)))
+    return term("Reshape", rows, term("Concat", batch, integers(width), axis=0), allowzero=True)
 
 
 @define("Einsum", Reading("Einsum", "x*", lambda node: {**node.op.attrs, "N": len(node.inputs)}), many="x")

@@ -108,3 +108,12 @@ def test_passes_in_an_imported_neighbour_load_every_time(tmp_path):
     (tmp_path / "main.py").write_text("import ge_test_neighbour\n")
     for path in (tmp_path / "main.py", tmp_path / "main.py", tmp_path):
         assert [rule.name for rule in rules_of(load_passes(path))] == ["P"]
+
+
+def test_a_dump_can_hold_an_operator_that_the_opset_lacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("DUMP_GE_GRAPH", "1")
+    monkeypatch.chdir(tmp_path)
+    model = parse("g (float[4] x) => (float[4] y) { s = Softplus(x) t = Tanh(s) y = Mul(x, t) }", opset=13)
+    simplify(model, passes=write(tmp_path, expression("i[0] * Tanh(Softplus(i[0]))", "Mish(i[0])")))
+    [after] = tmp_path.glob("ge_onnx_*_RunCustomPassBeforeInfershape.pbtxt")
+    assert operators(text_format.Parse(after.read_text(), onnx.ModelProto())) == operators(model)
