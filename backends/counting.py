@@ -1,6 +1,6 @@
 """The two targets that count instead of predicting: fewest operators, and fewest bytes."""
 
-from eqfuse.backends.members import Members
+from eqfuse.backends.members import Members, one_by_one
 from eqfuse.backends.template import outline, unfinished
 from eqfuse.backends.transfers import transfers
 from eqfuse.egraph.constants import itemsize
@@ -52,8 +52,10 @@ class Traffic:
         moved = transfers(kernel, members)
         if len(members) > 1:
             found = outline(members)
-            if isinstance(found, Refusal):
-                return found
-            if (refusal := unfinished(kernel, found, moved.stored)) is not None:
-                return refusal
+            refusal = found if isinstance(found, Refusal) else unfinished(kernel, found, moved.stored)
+            if refusal is not None:
+                if len(kernel.nodes) > 1:
+                    return refusal
+                total = sum(transfers(part, self._members.of(part)).total for part in one_by_one(members))
+                return Price(total, total)
         return Price(moved.total, moved.total)

@@ -8,6 +8,7 @@ from typing import NamedTuple, TypeAlias
 
 from onnx_ir import DataType
 
+from eqfuse.backends.einsum import with_transposes
 from eqfuse.egraph.kernels import Kernel
 from eqfuse.egraph.operators import Form, Kind, Operator
 from eqfuse.egraph.terms import ABSENT, Node, Value
@@ -51,14 +52,24 @@ class Members:
     def __init__(self, width: Width) -> None:
         self._width = width
         # Inputs and outputs are part of the key, because rewriting reconnects nodes in place.
-        self._describe = lru_cache(REMEMBERED)(lambda node, inputs, outputs: describe(node, width))
+        self._describe = lru_cache(REMEMBERED)(lambda node, inputs, outputs: _members(node, width))
 
     def __reduce__(self) -> tuple[type["Members"], tuple[Width]]:
         return Members, (self._width,)
 
     def of(self, kernel: Kernel) -> list[Member]:
         describe = self._describe
-        return [describe(node, node.inputs, node.outputs) for node in kernel.nodes]
+        return [member for node in kernel.nodes for member in describe(node, node.inputs, node.outputs)]
+
+
+def _members(node: Node, width: Width) -> list[Member]:
+    parts = with_transposes(node) if node.name == "Einsum" and node.kind is Kind.CUBE else [node]
+    return [describe(part, width) for part in parts]
+
+
+def one_by_one(members: Sequence[Member]) -> list[Kernel]:
+    """A kernel for each member: how a lone node runs if its parts cannot share one."""
+    return [Kernel.of([member.node], member.writes) for member in members]
 
 
 def describe(node: Node, width: Width) -> Member:

@@ -1,7 +1,8 @@
 """The Ascend target: which kernels a chip can run, and their predicted time."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import lru_cache, partial
 
 from onnx_ir import DataType
@@ -14,7 +15,7 @@ from eqfuse.backends.ascend.fixpipe import beyond_fixpipe
 from eqfuse.backends.ascend.products import product_of
 from eqfuse.backends.ascend.tiling import tilings
 from eqfuse.backends.ascend.vector import held_elements, price_vector
-from eqfuse.backends.members import REMEMBERED, Member, Members, Width
+from eqfuse.backends.members import REMEMBERED, Member, Members, Width, one_by_one
 from eqfuse.backends.template import Outline, factors, integer_factors, outline, unfinished
 from eqfuse.backends.transfers import Transfers, transfers
 from eqfuse.egraph.constants import itemsize
@@ -66,7 +67,16 @@ class Ascend:
         return found if isinstance(found, Refusal) else True
 
     def price(self, kernel: Kernel) -> Price | Refusal:
-        return _no_launch(0.0) if kernel.in_place else self.price_members(kernel, self._members.of(kernel))
+        if kernel.in_place:
+            return _no_launch(0.0)
+        members = self._members.of(kernel)
+        price = self.price_members(kernel, members)
+        if isinstance(price, Refusal):
+            if not len(kernel.nodes) == 1 < len(members):
+                return price
+            price = self._in_sequence(one_by_one(members))
+        # An Einsum runs as the Transposes and the MatMul that it stands for, so it must not win a tie with them.
+        return replace(price, cost=price.cost + HOST_US) if len(members) > len(kernel.nodes) else price
 
     def price_members(self, kernel: Kernel, members: Sequence[Member]) -> Price | Refusal:
         """`price`, for a caller that has described the nodes already and tries many tunings on them."""
@@ -124,7 +134,10 @@ class Ascend:
             return price_attention(self.chip, options, moved, sum(self._effort(member).waste for member in members))
         if not cube.node.native:
             return Refusal(f"{self.chip.name} has no attention kernel for these heads")
-        return _in_sequence([price for price in map(self.price, written_out(cube, heads)) if isinstance(price, Price)])
+        return self._in_sequence(written_out(cube, heads))
+
+    def _in_sequence(self, kernels: Iterable[Kernel]) -> Price:
+        return _added_up([price for price in map(self.price, kernels) if isinstance(price, Price)])
 
 
 def _no_launch(cost: float) -> Price:
@@ -133,7 +146,7 @@ def _no_launch(cost: float) -> Price:
     return Price(cost, 0, {"host": cost} if cost else {}, {**details, **rest})
 
 
-def _in_sequence(prices: Sequence[Price]) -> Price:
+def _added_up(prices: Sequence[Price]) -> Price:
     """Several launches as one price. The tile is that of the slowest."""
     pipes: Counter[str] = Counter()
     for price in prices:

@@ -27,7 +27,7 @@ def product(k):
         pytest.param(lambda k: k.MatMul(tensor(16, 1, 16), tensor(16, 16, 16)), 16, id="a batch"),
         pytest.param(lambda k: k.MatMul(tensor(32), tensor(32)), 2, id="vectors"),
         pytest.param(lambda k: k.Gemm(tensor(128, 64), tensor(32, 128), transA=1, transB=1), 64, id="Gemm"),
-        pytest.param(lambda k: k.Einsum(tensor(3, 64, 128), tensor(3, 32, 128), equation="bik,bjk->bij"), 3 * 64),
+        pytest.param(lambda k: k.Einsum(tensor(3, 64, 128), tensor(3, 128, 32), equation="bik,bkj->bij"), 3 * 64),
         pytest.param(lambda k: k.MatMulInteger(tensor(64, 128, dtype=INT8), tensor(128, 32, dtype=INT8)), 32),
         pytest.param(lambda k: k.MatMul(dequantised(k, 64, 128), dequantised(k, 128, 32)), 32, id="QDQ"),
         pytest.param(lambda k: k.Conv(tensor(1, 3, 18, 18), tensor(32, 3, 3, 3)), 16 * 9 * 2, id="3 channels pad"),
