@@ -9,6 +9,7 @@ from typing import Any
 import onnx_ir as ir
 
 from eqfuse import shapes
+from eqfuse.atc_notices import notices
 from eqfuse.atc_passes import chips_of
 from eqfuse.backends.emit import Emitted
 from eqfuse.backends.targets import resolve_target
@@ -23,11 +24,12 @@ from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.files import load_model
 from eqfuse.fusion_result import pass_counts
 from eqfuse.inlining import inline_functions, name_nodes
+from eqfuse.rewrites.atc.gate import Switched
 from eqfuse.rewrites.atc.passes import Chips, Pass
 from eqfuse.rewrites.atc.selection import MAY_IGNORE_THE_FILE
 from eqfuse.rewrites.atc.switch_file import read_switches
 from eqfuse.rewrites.atc.switches import REQUANT_PASSES, Switches
-from eqfuse.run import Run, run_search
+from eqfuse.run import Run, run_search, search_once
 from eqfuse.settings import FilePath, SearchOptions, Settings, resolve
 
 _SEARCH_SHARE = 0.35  # of the time limit, for each of the two searches; choosing switches gets what is left
@@ -43,6 +45,7 @@ class Job:
     options: SearchOptions
     named: NamedNodes = field(default_factory=NamedNodes)
     gear: Mapping[str, Sequence[int]] | None = None  # input shapes, if ATC will fix those that the model leaves open
+    shape_flag: str = "--input-shape"  # as this command spells it
 
 
 @dataclass(frozen=True)
@@ -86,13 +89,14 @@ def plan_deployment(job: Job) -> Deployment:
 
     restricted = settings.as_atc()
     restricted = replace(restricted, target=Pricer(Importable(restricted.target, prepared)))
-    run = run_search(prepared, restricted)
+    run = run_search(prepared, restricted, with_notices=False)  # the emulation below knows better
     with run.clock.phase("unrestricted"):
-        optimum = run_search(prepared, _unrestricted(job, options, settings))
+        optimum = run_search(prepared, _unrestricted(job, options, settings), with_notices=False)
     with run.clock.phase("emit"):
         emitted = run.emit(as_functions=False)
     with run.clock.phase("emulate"):
         original = _emulate(job, prepared, switches)
+        notes += notices(original.run.main, original.run.settings, job.shape_flag)
         deployed = _best_switches(job, emitted.model, _emulate(job, emitted.model, switches), run, deadline)
         origins = origins_of(run, emitted)
         if deployed.cost > original.cost or not job.named.are_in(emitted.model):
@@ -139,13 +143,15 @@ def _unrestricted(job: Job, options: SearchOptions, settings: Settings) -> Setti
     strategy = "greedy" if settings.strategy == "greedy" else "optimal"
     options = {**options, **_as_compiled(job, options)}
     free = resolve(job.target, strategy, **options)
+    if isinstance(free.target, Pricer) and isinstance(gate := free.target.target, Switched):
+        free = replace(free, target=Pricer(gate.with_takeovers()))  # or ATC could beat the optimum
     return replace(free, time_limit=settings.time_limit, pinned=settings.pinned, warnings=())
 
 
 def _emulate(job: Job, model: ir.Model, switches: Switches) -> Emulated:
     # ATC knows nothing of our other flags, and an emulation that is cut short would predict nothing.
     options: SearchOptions = {**_as_compiled(job, job.options), "fusion_switch_file": switches, "time_limit": math.inf}
-    return Emulated(run_search(model, replace(resolve(job.target, "atc", **options), warnings=())), switches)
+    return Emulated(search_once(model, resolve(job.target, "atc", **options)), switches)
 
 
 def _best_switches(job: Job, model: ir.Model, best: Emulated, search: Run, deadline: float) -> Emulated:

@@ -103,9 +103,8 @@ def _job(command: Command, options: SearchOptions) -> Job:
         "fusion_switch_file": switches,
         "precision": precision,
     }
-    return Job(
-        model, command["model"], command["soc_version"], "optimal", options, named_nodes(model, command), sizes.gear
-    )
+    named = named_nodes(model, command)
+    return Job(model, command["model"], command["soc_version"], "optimal", options, named, sizes.gear, "--input_shape")
 
 
 def _switches(command: Command) -> Switches:

@@ -17,7 +17,7 @@ from eqfuse.egraph.rules import Match
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.atc.flow import Flow
 from eqfuse.rewrites.atc.passes import SEPARATED, Pass, Readers, Stage, in_order
-from eqfuse.rewrites.atc.pieces import ELEMENTWISE, is_static
+from eqfuse.rewrites.atc.pieces import ELEMENTWISE
 from eqfuse.rewrites.atc.table import AUTOMATIC
 
 MOST_AUTOMATIC = 29  # operators in one automatic group
@@ -60,6 +60,7 @@ class Emulation:
         self.flow = flow
         self.matched: Counter[str] = Counter()
         self.effective: Counter[str] = Counter()
+        self.skipped: set[str] = set()  # the passes that only a dynamic shape kept from a match
         self._accept = accept
         self._group_of: dict[Node, Group] = {}
         self._spans: list[tuple[int, int]] = []  # last and first position of each group that stores early, sorted
@@ -93,17 +94,19 @@ class Emulation:
         for match in sorted(
             occurrences(atc_pass, self.flow, root, self._open_makers), key=lambda match: -len(set(match.nodes))
         ):
-            if (group := self._group(atc_pass, match)) is not None:
-                matched = True
-                if self._claim(group):
-                    self.effective[atc_pass.name] += 1
-                    break
+            if (group := self._group(atc_pass, match)) is None:
+                continue
+            if not atc_pass.takes_shapes_of(match.nodes):
+                self.skipped.add(atc_pass.name)
+                continue
+            matched = True
+            if self._claim(group):
+                self.effective[atc_pass.name] += 1
+                break
         self.matched[atc_pass.name] += matched
 
     def _group(self, atc_pass: Pass, match: Match) -> Group | None:
-        """The group of a match, unless a dynamic shape, an earlier claim or a reader stands in its way."""
-        if atc_pass.static and not all(is_static(node.output) for node in match.nodes):
-            return None
+        """The group of a match, unless an earlier claim or a reader stands in its way."""
         flow = self.flow
         loads = flow.loads(match.nodes)
         nodes = frozenset(match.nodes).difference(loads)

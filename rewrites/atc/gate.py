@@ -1,5 +1,6 @@
 """The switches of ATC's passes, as a limit on the kernels of a target."""
 
+import copy
 from collections.abc import Sequence
 
 from eqfuse.egraph.kernels import Kernel, Price, Target
@@ -26,6 +27,13 @@ class Switched:
         self.name, self.unit = target.name, target.unit
         self._on, self._off = in_order(rules.on(Pass)), in_order(rules.off(Pass))
         self._passes_only = passes_only
+        self._takeovers = False
+
+    def with_takeovers(self) -> "Switched":
+        """The same, but a pass that runs later keeps its kernels too, so that nothing that ATC forms is refused."""
+        other = copy.copy(self)
+        other._takeovers = True
+        return other
 
     def may_grow(self, kernel: Kernel) -> bool | Refusal:
         # A part of a pass's kernel may be refused where the whole is not, so only `price` can judge patterns.
@@ -43,10 +51,19 @@ class Switched:
             return price
         if self._passes_only:
             return price if is_formed(kernel, self._on) else Refusal("no pass of ATC that is on forms it")
-        barred = next((atc_pass for atc_pass in self._off if self._contains(kernel, atc_pass)), None)
-        if barred is None or is_formed(kernel, [earlier for earlier in self._on if earlier.rank < barred.rank]):
-            return price
-        return Refusal(f"it contains the pattern of {barred.name}, which is off")
+        barred = self.barred(kernel)
+        return price if barred is None else Refusal(f"it contains the pattern of {barred.name}, which is off")
+
+    def barred(self, kernel: Kernel) -> Pass | None:
+        """The pass that, being off, keeps a search from forming `kernel`."""
+        off = next((atc_pass for atc_pass in self._off if self._contains(kernel, atc_pass)), None)
+        if off is None or is_formed(kernel, [on for on in self._on if self._takeovers or on.rank < off.rank]):
+            return None
+        return off
+
+    def formed_by(self, kernel: Kernel) -> Pass | None:
+        """The pass that is on and completes `kernel`."""
+        return next((on for count, on in enumerate(self._on, 1) if is_formed(kernel, self._on[:count])), None)
 
     def _contains(self, kernel: Kernel, atc_pass: Pass) -> bool:
         flow = Flow(kernel.nodes, kernel.stores)

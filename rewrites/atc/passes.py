@@ -8,7 +8,9 @@ from typing import TypeAlias
 
 from eqfuse.egraph.patterns import Call, Either, Pattern, core
 from eqfuse.egraph.rules import Match, Switch
+from eqfuse.egraph.terms import Node
 from eqfuse.rewrites.atc.flow import Flow
+from eqfuse.rewrites.atc.pieces import is_static
 
 UNLISTED = 8000  # the priority of a pass that ATC's own configuration does not rank
 LAST = 10**6
@@ -85,8 +87,13 @@ class Pass(Switch):
             yield f"also {', '.join(self.aliases)}"
         if self.chips != EVERY_CHIP:
             yield f"only on {', '.join(_NICKNAMES.get(family, str(family.name)) for family in self.chips)}"
+        if self.static:
+            yield "only static shapes"
         if not self.switchable:
             yield "always on"
+
+    def takes_shapes_of(self, nodes: Sequence[Node]) -> bool:
+        return not self.static or all(is_static(node.output) for node in nodes)
 
     @cached_property
     def roots(self) -> frozenset[str]:

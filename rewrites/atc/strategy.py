@@ -57,5 +57,7 @@ class Atc:
 
 def lies_among(atc_pass: Pass, nodes: Sequence[Node]) -> bool:
     """Whether these nodes hold the pass's pattern."""
+    if not atc_pass.takes_shapes_of(nodes):
+        return False
     makers = {value: [node] for node in nodes for value in node.outputs}
     return any(any(matches_at(atc_pass.pattern, node, lambda value: makers.get(value, ()))) for node in nodes)
