@@ -58,7 +58,7 @@ def _window_default(node: ir.Node, name: str) -> list[int] | None:
         weight = next(iter(node.inputs[3:] if node.op_type == "QLinearConv" else node.inputs[1:]), None)
         tensor = None if weight is None else ir.convenience.get_const_tensor(weight)
         shape = tensor.shape if tensor is not None else None if weight is None else weight.shape
-        if shape is None or not shape.is_static():
+        if not isinstance(shape, ir.Shape) or not shape.is_static():
             return None
         kernel = list(shape.numpy()[2:])
     if name == "pads":

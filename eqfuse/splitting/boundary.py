@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Collection
-from functools import cache
 
 import onnx
 import onnx_ir as ir
@@ -11,7 +10,7 @@ from eqfuse.egraph import dims
 from eqfuse.egraph.errors import EqfuseWarning, InputError
 from eqfuse.egraph.lifting import dynamic_dims, lift
 from eqfuse.egraph.terms import Type
-from eqfuse.files import load_model
+from eqfuse.files import load_model, to_proto
 from eqfuse.files.skeleton import skeleton_of
 from eqfuse.inlining import inline_functions
 
@@ -19,13 +18,13 @@ from eqfuse.inlining import inline_functions
 def boundary_types(model: ir.Model, names: Collection[str], source: str) -> dict[str, ir.Value]:
     """A typed value for each name. Sizes are inferred: a stale one in the file would make a level refuse its input."""
     inferred = _inferred(model)
-    second_opinion = cache(lambda: _inferred_by_onnx(model))
-    values = {}
-    for name in names:
-        value = values[name] = inferred.get(name) or ir.Value(name=name)
-        if _is_vague(value) and (other := second_opinion().get(name)) is not None:
-            value.type = value.type or other.type
-            value.shape = None if other.shape is None else ir.Shape([None] * len(other.shape))
+    values = {name: inferred.get(name) or ir.Value(name=name) for name in names}
+    for ask in (_inferred_by_onnx, _inferred_by_runtime):
+        vague = [name for name, value in values.items() if _is_vague(value)]
+        for name, other in (ask(model, vague) if vague else {}).items():
+            values[name].type = values[name].type or other.type
+            values[name].shape = None if other.shape is None else ir.Shape([None] * len(other.shape))
+    for name, value in values.items():
         if value.type is None:
             raise InputError(
                 f"Cannot split {source} at {name!r}, because its type cannot be inferred; "
@@ -64,9 +63,33 @@ def _inferred(model: ir.Model) -> dict[str, ir.Value]:
     return {name: typed(name, value.type) for node in written.nodes for value in node.outputs for name in value.names}
 
 
-def _inferred_by_onnx(model: ir.Model) -> dict[str, ir.Value]:
+def _inferred_by_onnx(model: ir.Model, names: Collection[str]) -> dict[str, ir.Value]:
     try:
         graph = onnx.shape_inference.infer_shapes(skeleton_of(model).message, data_prop=True).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return {}
-    return {info.name: ir.serde.deserialize_value_info_proto(info, None) for info in (*graph.value_info, *graph.output)}
+    found = (info for info in (*graph.value_info, *graph.output) if info.name in names)
+    return {info.name: ir.serde.deserialize_value_info_proto(info, None) for info in found}
+
+
+def _inferred_by_runtime(model: ir.Model, names: Collection[str]) -> dict[str, ir.Value]:
+    """onnxruntime knows its own operators, such as those of `com.microsoft`."""
+    import onnxruntime
+
+    probe = to_proto(model)
+    added = set(names) - {output.name for output in probe.graph.output}
+    probe.graph.output.extend(map(onnx.helper.make_empty_tensor_value_info, added))
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.intra_op_num_threads, options.log_severity_level = 1, 4
+    try:
+        session = onnxruntime.InferenceSession(probe.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    except Exception:  # onnxruntime's errors share no narrower base
+        return {}
+    dtypes = {f"tensor({dtype.name.lower()})": dtype for dtype in ir.DataType}
+    # It reports an unknown rank as it does a scalar, so neither is believed.
+    return {
+        found.name: ir.val(found.name, dtypes[found.type], found.shape or None)
+        for found in session.get_outputs()
+        if found.name in names and found.type in dtypes
+    }

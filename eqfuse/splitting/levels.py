@@ -40,7 +40,9 @@ def levels_of(
         needed = [*read_by(node for node in graph if node in own), *outputs]
         members = own | ancestors(value for value in needed if value.producer() in copied)
         nodes = [node for node in graph if node in members]
-        given = [value for value in dict.fromkeys([*first, *read_by(nodes), *outputs]) if value.producer() not in members]
+        given = [
+            value for value in dict.fromkeys([*first, *read_by(nodes), *outputs]) if value.producer() not in members
+        ]
         inputs = [value for value in given if value.is_graph_input() or not value.is_initializer()]
         return Level(nodes, inputs, list(outputs), [value for value in given if value.is_initializer()])
 
