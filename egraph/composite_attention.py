@@ -2,7 +2,7 @@
 
 Besides the standard attributes, an Attention node may have `nan_guard`. No opset can write that, so such a node means
 exactly its definition here: a row of weights that is NaN, as one masked entirely with -inf is, becomes 0 if
-`nan_guard` is 1 and stays if it is 0.
+`nan_guard` is 1 and stays if it is 0. With `fill`, that number takes the place of each score that the mask excludes.
 """
 
 import math
@@ -63,8 +63,11 @@ def _weights(node: Node, q: Value, keys: Value) -> Value:
     # The smaller side of the scale comes first, so that half precision does not overflow early.
     scores = MatMul(Mul(q, scale) if scale < 1 else q, keys)
     scores = Mul(scores, scale) if scale > 1 else scores
-    bias = _bias(node, q, keys)
-    scores = scores if bias is None else Add(scores, bias)
+    bias = None
+    if "fill" in node.op.attrs:
+        scores = Where(node.inputs[3], scores, node["fill"])
+    elif (bias := _bias(node, q, keys)) is not None:
+        scores = Add(scores, bias)
     precision = node.op.attrs.get("softmax_precision", q.dtype.value)
     weights = Softmax(scores if precision == q.dtype else Cast(scores, to=precision))
     if node.op.attrs.get("nan_guard"):

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from onnx_ir import DataType
 
 from eqfuse.egraph.constants import Array
 from eqfuse.egraph.graph import EGraph
@@ -19,6 +20,8 @@ step = Var("step")
 
 _STEPS = ("Mul", "Div", "Neg", "Add", "Sub", "BatchNormalization")
 _LONGEST_RUN = 8
+# A larger shift is there to cancel: (x + 2**23) - 2**23 rounds x, and (x - 1e6) * s is exact where x * s - 1e6 s is not.
+_LARGEST_SHIFT = {DataType.FLOAT16: 2.0**9, DataType.FLOAT: 2.0**12, DataType.DOUBLE: 2.0**32}
 
 
 def scaling(inner: Pattern) -> Pattern:
@@ -35,7 +38,7 @@ def batch_norm(inner: Pattern) -> Call:
 
 @dataclass(frozen=True)
 class Affine:
-    """`x * scale + shift`. Both are finite, in double precision, and of `x`'s rank."""
+    """`x * scale + shift`. Both are finite, the shift moderate, in double precision, and of `x`'s rank."""
 
     x: Value
     scale: Array
@@ -54,7 +57,7 @@ class Affine:
 
     @staticmethod
     def checked(x: Value, scale: Array | float, shift: Array | float) -> Affine | None:
-        if not (np.isfinite(scale).all() and np.isfinite(shift).all()):
+        if not (np.isfinite(scale).all() and (np.abs(shift) <= _LARGEST_SHIFT[x.dtype]).all()):
             return None
         return Affine(x, np.array(scale, np.float64, ndmin=x.rank), np.array(shift, np.float64, ndmin=x.rank))
 

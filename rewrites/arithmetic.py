@@ -16,6 +16,7 @@ from eqfuse.egraph.patterns import Pattern, Var, any_of, variables
 from eqfuse.egraph.rules import rule
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.makers import is_first_maker
+from eqfuse.rewrites.sensitivity import rounding_matters
 
 x, y, a, b, maker = variables("x y a b maker")
 
@@ -36,11 +37,11 @@ def _numbers(value: Value) -> Array:
 
 
 @rule(Mul(x, Reciprocal(y) | Div(1, y)))
-def divide_directly(x: Value, y: Value) -> Value | None:
+def divide_directly(x: Value, y: Value, root: Value, graph: EGraph) -> Value | None:
     """Multiplying by a reciprocal is dividing."""
     # In float16 the reciprocal of a small number is infinite, but no root is that small.
     in_range = y.dtype != DataType.FLOAT16 or any(node.name == "Sqrt" for node in y.nodes)
-    return Div(x, y) if y.dtype in _FLOATS and in_range else None
+    return Div(x, y) if y.dtype in _FLOATS and in_range and not rounding_matters(graph, root) else None
 
 
 @rule(Sum(a, b))
@@ -70,7 +71,7 @@ def subtract_negated(a: Value, b: Value) -> Value:
 @rule(any_of("Mul", "Div")(any_of("Mul", "Div")(x, _small(a)).named(maker), _small(b)))
 def join_factors(x: Value, a: Value, b: Value, maker: Node, root: Value, node: Node, graph: EGraph) -> Value | None:
     """Two constant factors or divisors in a row are one, where neither order of work leaves the type's range."""
-    if root.on_host or not is_first_maker(graph, maker) or not _joins_compactly(a, b):
+    if not _may_join(graph, root, maker, a, b):
         return None
     if x.dtype in _INTEGERS:
         return Mul(x, Mul(a, b)) if maker.name == node.name == "Mul" else None
@@ -88,7 +89,7 @@ def join_factors(x: Value, a: Value, b: Value, maker: Node, root: Value, node: N
 @rule(any_of("Add", "Sub")(any_of("Add", "Sub")(x, _small(a)).named(maker), _small(b)))
 def join_summands(x: Value, a: Value, b: Value, maker: Node, root: Value, node: Node, graph: EGraph) -> Value | None:
     """Two constant summands in a row are one, where neither absorbs the other and they do not cancel."""
-    if root.on_host or not is_first_maker(graph, maker) or not _joins_compactly(a, b):
+    if not _may_join(graph, root, maker, a, b):
         return None
     with np.errstate(all="ignore"):
         first, second = (_numbers(k) if step.name == "Add" else -_numbers(k) for k, step in ((a, maker), (b, node)))
@@ -104,6 +105,12 @@ def join_summands(x: Value, a: Value, b: Value, maker: Node, root: Value, node: 
 
 def _within(numbers: Array, low: float, high: float) -> Array:
     return (abs(numbers) >= low) & (abs(numbers) <= high)
+
+
+def _may_join(graph: EGraph, root: Value, maker: Node, a: Value, b: Value) -> bool:
+    if root.on_host or rounding_matters(graph, root):
+        return False
+    return is_first_maker(graph, maker) and _joins_compactly(a, b)
 
 
 def _joins_compactly(a: Value, b: Value) -> bool:

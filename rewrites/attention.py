@@ -6,10 +6,13 @@ The products may be MatMuls or Einsums, the scale anywhere or nowhere, the mask 
 head of k and v repeated for a group of queries. A second rule absorbs the splitting and joining of heads.
 
 The node is the standard operator where the opset has it, and otherwise carries `nan_guard` and means exactly what was
-written. Either gives the written-out answer under every mask of finite numbers and -inf. Scores that are themselves NaN
-or infinite may show as NaN where a Where mask, or for the standard operator a NaN guard, would have hidden them.
+written. Either gives the written-out answer under every mask of finite numbers and -inf. A Where on the scores also
+hides those that are NaN or infinite. That is kept if it is the only mask of a node that is not the standard operator,
+and always in half precision, where finite operands overflow. Otherwise such a score shows as NaN.
 onnxruntime refuses to run the standard operator, though not the definition, on an empty batch or sequence.
 """
+
+from dataclasses import replace
 
 import numpy as np
 from onnx_ir import DataType
@@ -19,8 +22,9 @@ from eqfuse.egraph.building import rebuild
 from eqfuse.egraph.composite_attention import SWAP_HEADS, split_heads
 from eqfuse.egraph.dims import Shape
 from eqfuse.egraph.graph import EGraph
-from eqfuse.egraph.ops import Attention, Cast, IsNaN, RotaryEmbedding, Softmax, Transpose, Where
-from eqfuse.egraph.patterns import ANY, Pattern, Var, any_of, maybe, optional, rest, variables
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.ops import Attention, Cast, IsNaN, Not, RotaryEmbedding, Softmax, Transpose, Where
+from eqfuse.egraph.patterns import ANY, Pattern, Var, any_of, maybe, optional, rest, uniform, variables
 from eqfuse.egraph.rules import rule
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.attention_masks import standard_mask
@@ -71,10 +75,15 @@ def recognise_attention(
     *heads, scale = operands
     precision = None if softmax.output.dtype == root.dtype else softmax.output.dtype.value
     attrs = {"scale": scale, "softmax_precision": precision}
-    if graph.opset >= _FIRST_OPSET and root.dtype != DataType.BFLOAT16:
+    overflows = root.dtype == DataType.FLOAT16 and any(step.name == "Where" for step in scores.seen)
+    if graph.opset >= _FIRST_OPSET and root.dtype != DataType.BFLOAT16 and not overflows:
         bias = bias and standard_mask(tracer, bias, heads[0].shape[2], heads[1].shape[2], guarded=guard is not None)
     else:
         attrs["nan_guard"] = guard is not None
+        if (selection := _selection(tracer, scores, shape)) is not None:
+            bias, attrs["fill"] = selection
+        elif overflows:
+            return None
     if (bias is None) != (scores.mask is None):
         return None
     trail += scores.seen
@@ -103,7 +112,7 @@ def heads_into_attention(
 ) -> Value | None:
     """Attention, and a RotaryEmbedding before it, split and join their own heads, with no Transposes around them."""
     counts = dims.static([q.shape[2], k.shape[2], q.shape[3], v.shape[3]])
-    if counts is None or 0 in counts or k.shape[2:] != (v.shape[2], q.shape[3]):
+    if counts is None or 0 in counts or not is_single(q) or k.shape[2:] != (v.shape[2], q.shape[3]):
         return None
 
     def packed(x: Value, rotary: Node | None) -> Value:
@@ -120,6 +129,17 @@ def decompose_attention(k: Value, mask: Value | None, node: Node) -> Value | Non
     # Runtimes disagree on a row of the lowest float, and a mask shorter than the keys is padded, not broadcast.
     plain = mask is None or (mask.dtype == DataType.BOOL and mask.shape[-1:] == k.shape[-2:-1])
     return decomposed(node) if plain else None
+
+
+def _selection(tracer: Tracer, scores: Scores, shape: Shape) -> tuple[Value, float] | None:
+    """The scores that a Where keeps and the number that it puts for the others, if that is all the masking."""
+    steps = [step for step in scores.seen[:-1] if step.kind is not Kind.VIEW]  # from the Softmax back
+    if not steps or steps[0].name != "Where" or any(step.name in ("Where", "Add") for step in steps[1:]):
+        return None
+    condition, true, false = steps[0].inputs
+    kept, fill = (condition, uniform(false)) if uniform(true) is None else (Not(condition), uniform(true))
+    regrouped = regrouped_mask(tracer, replace(scores, mask=kept), shape)
+    return None if regrouped is None or fill is None else (regrouped, fill)
 
 
 def _are_rows(softmax: Node, weights: Value, guard: Node | None) -> bool:

@@ -15,6 +15,7 @@ from eqfuse.egraph.rules import rule
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.affine import Affine, batch_norm, is_step, run_from, run_to, scaling, shifting, step
 from eqfuse.rewrites.layers import is_layer_output
+from eqfuse.rewrites.sensitivity import rounding_matters
 from eqfuse.rewrites.weights import filled
 
 # ONNX's default epsilon, which some runtimes will not go below.
@@ -23,7 +24,7 @@ _EPSILON = 1e-5
 
 def _whole_run(graph: EGraph, last: Node) -> tuple[list[Node], Affine] | None:
     """The model's steps per channel that end in `last`, unless more follow or a layer before them absorbs them."""
-    if last.derivation is not None or not is_step(last) or last.output.rank < 2:
+    if last.derivation is not None or not is_step(last) or last.output.rank < 2 or rounding_matters(graph, last.output):
         return None
     if len(ahead := run_from(graph, last)[:2]) > 1 and _per_channel(ahead):
         return None

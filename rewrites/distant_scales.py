@@ -23,6 +23,7 @@ from eqfuse.egraph.rules import rule
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.affine import Affine, is_needed_anyway, is_step, scaling
 from eqfuse.rewrites.layers import Layer
+from eqfuse.rewrites.sensitivity import rounding_matters, sign_of_zero_matters
 
 left, right = variables("left right")
 
@@ -141,7 +142,9 @@ def _is_scaled(graph: EGraph, value: Value) -> bool:
 def fold_distant_scale(graph: EGraph, trail: list[Node], root: Value, step: Node) -> dict[Value, Value] | None:
     """A scalar factor passes back through views, Transposes, Splits and MatMuls into a layer's weights."""
     affine = _scalar(step)
-    if affine is None or is_needed_anyway(graph, affine.x):
+    if affine is None or is_needed_anyway(graph, affine.x) or rounding_matters(graph, root):
+        return None
+    if affine.scale.item() < 0 and sign_of_zero_matters(graph, root):
         return None
     if any(node.name == "MatMul" and all(_is_scaled(graph, v) for v in node.inputs) for node in graph.readers(root)):
         return None  # both factors travel together

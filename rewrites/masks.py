@@ -20,6 +20,7 @@ from eqfuse.egraph.patterns import ANY, any_of, constant, rest, uniform, variabl
 from eqfuse.egraph.rules import rule
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.makers import first_maker
+from eqfuse.rewrites.sensitivity import sign_of_zero_matters
 
 x, a, b, c, mask, inner, maker = variables("x a b c mask inner maker")
 
@@ -56,9 +57,10 @@ def merge_casts(x: Value, inner: Value, root: Value) -> Value | None:
 
 
 @rule(Where(Not(c), a, b))
-def swap_branches(c: Value, a: Value, b: Value) -> Value:
+def swap_branches(c: Value, a: Value, b: Value, root: Value, graph: EGraph) -> Value | None:
     """A Where on a negated condition swaps its branches."""
-    return Where(c, b, a)
+    # onnxruntime's Where keeps the sign of a zero in only one of its branches.
+    return None if sign_of_zero_matters(graph, root) else Where(c, b, a)
 
 
 @rule(Where(c, Where(c, a, ANY), b) | Where(c, a, Where(c, ANY, b)))
@@ -86,7 +88,7 @@ _two_valued = (Cast(_flags).named(maker) | Where(c, constant(a), constant(b)).na
 
 @rule(_pointwise(_two_valued, rest()) | _pointwise(constant(), _two_valued, rest()))
 def compute_on_branches(
-    c: Value, a: Value | None, b: Value | None, mask: Value, root: Value, node: Node
+    c: Value, a: Value | None, b: Value | None, mask: Value, root: Value, node: Node, graph: EGraph
 ) -> Value | None:
     """Arithmetic with constants on a tensor of two values is done on those two."""
     others = [operand for operand in node.operands if operand is not mask]
@@ -101,7 +103,7 @@ def compute_on_branches(
             return c
         case False, True if root.dtype == DataType.BOOL:
             return Not(c)
-    return Where(c, true, false) if root.dtype in _COMMON else None
+    return Where(c, true, false) if root.dtype in _COMMON and not sign_of_zero_matters(graph, root) else None
 
 
 @rule(Mul(Mul(ANY, mask).bound(inner), mask))

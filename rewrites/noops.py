@@ -12,7 +12,7 @@ from eqfuse.egraph.ops import Add, And, Cast, Div, Mul, Neg, Not, Or, Pad, Pow, 
 from eqfuse.egraph.patterns import ANY, any_of, rest, variables
 from eqfuse.egraph.rules import Perm, rule
 from eqfuse.egraph.terms import Value
-from eqfuse.rewrites.signed_zeros import sign_of_zero_matters
+from eqfuse.rewrites.sensitivity import sign_of_zero_matters
 
 x, p, pads = variables("x p pads")
 

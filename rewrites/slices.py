@@ -32,6 +32,7 @@ from eqfuse.rewrites.views import view
 x, inner, maker, parts, axis = variables("x inner maker parts axis")
 
 _MOST_PARTS = 8  # a dense block nests its Concats dozens deep, and needs every one of them anyway
+_MOST_CONTESTED = 6  # a kernel may store any subset of the parts that Slices compute too
 
 
 class _Piece(NamedTuple):
@@ -174,9 +175,12 @@ def slices_as_split(matches: Sequence[Match], graph: EGraph) -> dict[Value, Valu
     for match in matches:
         if (piece := _piece(match.nodes[0], match.root)) and piece.source.const is None:
             by_axis[piece.axis][match.root] = piece
+    written = {match.root for match in matches if match.nodes[0].derivation is None}
     equal: dict[Value, Value] = {}
     for axis, pieces in by_axis.items():
         source, chosen = next(iter(pieces.values())).source, _disjoint(list(pieces.values()))
+        if len(chosen) > _MOST_CONTESTED:  # slices of slices have cut it finer than the model does
+            chosen = _disjoint([piece for root, piece in pieces.items() if root in written])
         if len(chosen) < 2:
             continue
         bounds = [cut for piece in chosen for cut in (piece.start, piece.stop)]

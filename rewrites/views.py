@@ -131,7 +131,7 @@ def view_into_reduction(x: Value, maker: Node) -> Value | None:
 
 
 def _pools_exactly(x: Value) -> bool:
-    return x.rank > 2 and x.dtype in (DataType.FLOAT16, DataType.FLOAT) and all(dims.lowest(n) > 0 for n in x.shape[2:])
+    return x.rank > 2 and x.dtype in (DataType.FLOAT16, DataType.FLOAT) and all(dims.lowest(n) > 0 for n in x.shape[1:])
 
 
 @rule(view(GlobalAveragePool(x.where(_pools_exactly))))

@@ -1,6 +1,7 @@
 """Comparing a candidate with the original, from their interfaces to the first tensor that differs."""
 
 import math
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
@@ -16,7 +17,7 @@ from eqfuse.verification.given import Inputs, given_feed
 from eqfuse.verification.interface import interface_difference
 from eqfuse.verification.lowering import lowered
 from eqfuse.verification.noise import Finding, NoiseGauge
-from eqfuse.verification.runtime import LoadError, RunError, Runtime
+from eqfuse.verification.runtime import LoadError, RunError, Runtime, all_nodes
 from eqfuse.verification.verdict import Verdict
 
 _MOST_PAIRINGS = 24
@@ -102,6 +103,9 @@ def _judge(runtime: Runtime, original: ir.Model, candidate: ir.Model, cases: lis
         try:
             actual = runtime.run(candidate, case.feed)
         except RunError as error:
+            if isinstance(error, LoadError) and _lags_behind(original, candidate, str(error)):
+                opset = candidate.opset_imports[""]
+                return Verdict("unverified", f"onnxruntime does not run this model in opset {opset}: {error}."), None
             fails = "load the candidate" if isinstance(error, LoadError) else f"run the candidate{_at(case)}"
             return Verdict("mismatch", f"onnxruntime cannot {fails}: {error}.", max_error=math.inf), None
         measured.append((case, {name: deviation(result, actual[name]) for name, result in case.expected.items()}))
@@ -126,6 +130,17 @@ def _judge(runtime: Runtime, original: ir.Model, candidate: ir.Model, cases: lis
     else:
         return Verdict("verified", max_error=conclusive_error), None
     return Verdict("unverified", reason, max_error=max_error), None
+
+
+def _lags_behind(original: ir.Model, candidate: ir.Model, error: str) -> bool:
+    """Whether onnxruntime merely lacks the candidate's newer opset, or that version of an operator of the original."""
+    old, new = (model.opset_imports.get("", 0) for model in (original, candidate))
+    if not 0 < old < new:
+        return False
+    if (missing := re.search(r"Could not find an implementation for (\w+)\((\d+)\)", error)) is None:
+        return "official released onnx opset versions" in error
+    name, version = missing[1], int(missing[2])
+    return version > old and any(node.op_type == name for node in all_nodes(original))
 
 
 def _first_difference(runtime: Runtime, original: ir.Model, candidate: ir.Model, case: Case, output: str) -> str | None:

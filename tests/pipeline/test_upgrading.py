@@ -138,3 +138,12 @@ def test_impossible_opset_is_refused(opset, message):
 def test_node_without_an_equal_is_named():
     with pytest.raises(InputError, match=r"Mish node 'act' cannot go from opset 18 to 11 \([^\n]*\); keep"):
         convert(load_model(unary("[act] y = Mish(x)", 18)), 11)
+
+
+def test_operator_that_onnxruntime_lacks_in_the_new_opset_is_unverified():
+    model = unary("r = RandomNormalLike(x)  y = Add(x, r)", 18)
+    report = eqfuse.optimize(model, opset=23).report
+    assert report["verification"]["status"] == "unverified"
+    assert "RandomNormalLike" in report["verification"]["reason"]
+    # An operator that the original does not have is the candidate's own fault.
+    assert eqfuse.verify(unary("y = Add(x, x)", 18), converted(model, 23)).status == "mismatch"

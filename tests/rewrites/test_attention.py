@@ -87,6 +87,20 @@ class TestEveryMask:
         assert_same(model, optimized(model, emit), {**heads(), "mask": hard_rows(np.float32) > -10})
 
 
+@pytest.mark.parametrize("emit", ["flat", "functions"])
+@pytest.mark.parametrize("use", ["s = Where(mask, r, never)", "n = Not(mask)  s = Where(n, never, r)"])
+@pytest.mark.parametrize(("dtype", "opset"), [("float", 17), ("float16", 17), ("float16", 23)])
+def test_where_still_hides_a_score_that_is_not_finite(dtype, opset, use, emit):
+    model = plain(f"{PRODUCT}  r = Mul(p, scale)  {use}", mask="bool[B,1,1,T]", dtype=dtype, opset=opset)
+    feeds = {
+        **heads(np.float16 if dtype == "float16" else np.float32),
+        "mask": np.tile([True, True, False], (2, 1, 1, 1)),
+    }
+    feeds["k"][:, :, 2, 0] = [[np.inf], [np.nan]]
+    assert np.isfinite(run(model, feeds)[0]).all()
+    assert_same(model, optimized(model, emit), feeds, 1e-2)
+
+
 def test_row_of_the_lowest_float_gives_the_mean_of_the_values():
     feeds = {**heads(), "mask": np.full((2, 1, 6, 3), LOWEST)}
     assert not run(layer("y = Attention(q, k, v, mask)", mask="float[B,1,S,T]"), feeds)[0].any()  # the pitfall

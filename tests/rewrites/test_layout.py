@@ -95,3 +95,14 @@ def test_views_that_lead_back_to_their_source_end():
     result = simplify(snippet("float[2,6] x", body, p=[3, 4], q=[12], r=[2, 6]))
     assert operators(result.model) == {"Reshape": 1, "Exp": 1, "Tanh": 1}
     assert not result.report["limits_hit"]
+
+
+def test_slices_of_slices_do_not_make_a_split_of_too_many_parts():
+    """GPT-NeoX cuts Q, K and V from one tensor, and then the halves that it rotates from Q and K."""
+    thirds = [(0, 2), (2, 4), (4, 8)]
+    cuts = [("q", "x", 0, 8), ("k", "x", 8, 16), ("y0", "x", 16, 24)]
+    cuts += [(f"y{3 * i + j + 1}", name, *ends) for i, name in enumerate("qk") for j, ends in enumerate(thirds)]
+    body = "  ".join(f"{name} = Slice({source}, b{start}, b{stop}, b1)" for name, source, start, stop in cuts)
+    model = snippet("float[N,24] x", body, **{f"b{i}": [i] for i in range(25)})
+    report = simplify(model, target="Ascend310P3").report
+    assert (report["status"], report["limits_hit"]) == ("optimal", [])

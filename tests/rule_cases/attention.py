@@ -81,6 +81,7 @@ NEAR_MISSES = {
         plain(MASKED, inputs={"q": "B,1,S,8", "k": "B,1,T,8", "v": "B,1,T,6"}, mask="float[B,4,S,T]"),
         plain(inputs={**SHAPES, "k": "1,4,T,8"}),
         plain(inputs={**SHAPES, "q": "1,4,S,8"}),
+        plain(f"{PRODUCT}  r = Where(mask, p, never)  s = Add(r, small)", mask="bool[B,1,S,T]", dtype="float16"),
         plain(SCALED, dtype="double"),
     ],
     "heads_into_attention": [packed("r = Relu(v)  o = Attention(q, k, r)")],

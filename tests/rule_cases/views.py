@@ -47,7 +47,10 @@ NEAR_MISSES = {
     ],
     "view_into_reduction": [snippet("float[2,3,4] x", "t = ReduceSum(x, a)  y = Reshape(t, b)", a=[1], b=[4, 2])],
     "view_into_pool": [snippet("float[2,3,4,5] x", "t = GlobalAveragePool(x)  y = Reshape(t, b)", b=[3, 2])],
-    "mean_as_pool": [snippet("float[N,4,1,4] x", "y = ReduceMean(x, a)", a=[1, 3])],
+    "mean_as_pool": [
+        snippet("float[N,4,1,4] x", "y = ReduceMean(x, a)", a=[1, 3]),
+        snippet("float[2,C,4,4] x", "y = ReduceMean(x, a)", a=[2, 3]),  # runtimes pool no image without channels
+    ],
     "whole_window_as_pool": [
         snippet("float[N,3,4,4] x", "y = AveragePool <kernel_shape = [3, 3], strides = [2, 2]> (x)"),
         snippet("float[N,3,4] x", "y = AveragePool <kernel_shape = [4], strides = [4], pads = [1, 0]> (x)"),
