@@ -11,6 +11,7 @@ from eqfuse.egraph.errors import EqfuseWarning, InputError
 from eqfuse.egraph.lifting import dynamic_dims, lift
 from eqfuse.egraph.terms import Type
 from eqfuse.files import load_model, to_proto
+from eqfuse.files.maps import hide_maps
 from eqfuse.files.skeleton import skeleton_of
 from eqfuse.inlining import inline_functions
 
@@ -43,6 +44,12 @@ def _is_vague(value: ir.Value) -> bool:
     return value.type is None or (isinstance(value.type, ir.TensorType) and value.shape is None)
 
 
+def _value_of(info: onnx.ValueInfoProto) -> ir.Value:
+    holder = onnx.GraphProto(value_info=[info])
+    hide_maps(holder)
+    return ir.serde.deserialize_value_info_proto(holder.value_info[0], None)
+
+
 def _inferred(model: ir.Model) -> dict[str, ir.Value]:
     if model.functions:
         model = load_model(model)
@@ -53,7 +60,7 @@ def _inferred(model: ir.Model) -> dict[str, ir.Value]:
 
     def typed(name: str, found: Type) -> ir.Value:
         if found.container is not None:
-            return ir.serde.deserialize_value_info_proto(onnx.helper.make_value_info(name, found.container), None)
+            return _value_of(onnx.helper.make_value_info(name, found.container))
         value = ir.Value(name=name, type=None if found.dtype == ir.DataType.UNDEFINED else ir.TensorType(found.dtype))
         if found.shape is not None:
             value.shape = ir.Shape([size if isinstance(size, int) else spellings.get(size) for size in found.shape])
@@ -69,7 +76,7 @@ def _inferred_by_onnx(model: ir.Model, names: Collection[str]) -> dict[str, ir.V
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         return {}
     found = (info for info in (*graph.value_info, *graph.output) if info.name in names)
-    return {info.name: ir.serde.deserialize_value_info_proto(info, None) for info in found}
+    return {info.name: _value_of(info) for info in found}
 
 
 def _inferred_by_runtime(model: ir.Model, names: Collection[str]) -> dict[str, ir.Value]:

@@ -95,6 +95,15 @@ def test_stale_sizes_and_sequences_at_the_cut():
     assert inside.input[0].type.tensor_type.shape.dim[0].dim_param == "N"
 
 
+def test_a_classifier_that_returns_maps():
+    text = """<ir_version: 10, opset_import: ["": 18, "ai.onnx.ml": 2]>
+    g (float[N,2] x) => (seq(map(int64, float)) y) {
+        p = Softmax (x)  y = ai.onnx.ml.ZipMap <classlabels_int64s = [3, 4]> (p)
+    }"""
+    levels = eqfuse.split(named(parse(text)), nodes="P").models
+    assert run_in_turn(levels, {"x": np.ones((1, 2), "f")}) == [[{3: 0.5, 4: 0.5}]]
+
+
 def test_an_operator_of_onnxruntime_before_the_cut():
     header = '<ir_version: 10, opset_import: ["": 18, "com.microsoft": 1]>'
     text = "g (float[N,2] x) => (float[N,2] y) { a = com.microsoft.QuickGelu (x)  y = Neg (a) }"
