@@ -23,7 +23,7 @@ _HALF = 2  # bytes of an fp16 element
 
 
 def operations(kernel: Kernel) -> int:
-    """Two for each multiply-add of a product, without padding, and one for each element that another operator takes."""
+    """Two for each multiply-add of a product, without padding, and any other operator's work for each element."""
     return sum(map(_operations, kernel.nodes))
 
 
@@ -49,7 +49,8 @@ def _operations(node: Node) -> int:
     member = describe(node, itemsize)
     if node.kind is Kind.CUBE:
         return 2 * _multiply_adds(member)
-    return member.elements if member.rows is None else member.rows.number * member.rows.length
+    elements = member.elements if member.rows is None else member.rows.number * member.rows.length
+    return round(elements * max(member.operator.work, 1))
 
 
 def _multiply_adds(cube: Member) -> int:

@@ -2,6 +2,8 @@
 
 const KINDS_SHOWN = 12;
 
+/** A long name breaks after its slashes, where it can. */
+const breakable = (name) => html("span", {}, name.split(/(?<=\/)/).map((part) => [part, html("wbr")]));
 const heading = (text) => html("h3", {}, text.toUpperCase());
 const split = (left, right) => html("span", { class: "split" }, html("span", {}, left), html("span", {}, right));
 const link = (onclick, ...children) => html("button", { class: "plain", onclick }, ...children);
@@ -30,7 +32,7 @@ function overviewPanel({ graph, unit, costLabel, hues, select }) {
     return link(() => select(dearest), split(label, percent(costOf(kernels), graph.cost)), bar);
   });
   const rest = kinds.slice(KINDS_SHOWN).flatMap(([, kernels]) => kernels);
-  if (rest.length) rows.push(split(`${counted(rest.length, "other kernel")}`, percent(costOf(rest), graph.cost)));
+  if (rest.length) rows.push(split(counted(rest.length, "other kernel"), percent(costOf(rest), graph.cost)));
   return [
     html("h2", {}, `Where the ${costLabel} goes`),
     html("p", { class: "note" }, `${amount(graph.cost, unit)} in all. Click a kernel for its details.`),
@@ -46,7 +48,7 @@ function kernelPanel(kernel, page) {
   ]);
   const operators = kernel.operators.map(({ op, sources, rule, sizes }) => [
     split(html("b", {}, op), sizes.join("×")),
-    html("small", {}, sources.join(", ")),
+    html("small", {}, breakable(sources.join(", "))),
     rule && html("small", {}, `made by ${rule}`),
   ]);
   const tensors = (numbers, others) => numbers.map((number) => tensorEntry(graph.tensors[number], others, page));
@@ -57,7 +59,7 @@ function kernelPanel(kernel, page) {
     facts([
       [costLabel, `${amount(kernel.cost, unit)} (${percent(kernel.cost, graph.cost)})`],
       ["traffic", amount(kernel.traffic, "bytes")],
-      ["operations", prefixed(kernel.operations)],
+      ["operations", prefixed(kernel.operations).trim()],
       ["fusion rules", kernel.rules.join(", ")],
     ]),
     section("By pipe", pipes),
@@ -72,19 +74,24 @@ function kernelPanel(kernel, page) {
 }
 
 function tensorPanel(tensor, page) {
-  return [titleOf(tensor.name, page), tensorFacts(tensor), linksTo(tensor, "writers", page), linksTo(tensor, "readers", page)];
+  const links = ["writers", "readers"].flatMap((others) => linksTo(tensor, others, page));
+  return [titleOf(tensor.name, page), tensorFacts(tensor), section("Kernels", links)];
 }
 
 const tensorFacts = (tensor) => html("small", {}, tensor.type, tensor.constant && ", constant");
-const tensorEntry = (tensor, others, page) => [tensor.name, tensorFacts(tensor), ...linksTo(tensor, others, page)];
+
+function tensorEntry(tensor, others, page) {
+  return [breakable(tensor.name), tensorFacts(tensor), ...linksTo(tensor, others, page)];
+}
 
 function linksTo(tensor, others, { select }) {
-  const word = others === "writers" ? "from" : "to";
-  return tensor[others].map((kernel) => link(() => select(kernel), html("a", {}, `${word} ${kernel.name}`)));
+  const word = others === "writers" ? "from " : "to ";
+  return tensor[others].map((kernel) => link(() => select(kernel), html("a", {}, word, breakable(kernel.name))));
 }
 
 function titleOf(name, { select }) {
-  return [html("button", { class: "close", "aria-label": "Close", onclick: () => select(null) }, "×"), html("h2", {}, name)];
+  const close = html("button", { class: "close", "aria-label": "Close", onclick: () => select(null) }, "×");
+  return [close, html("h2", {}, breakable(name))];
 }
 
 /** `subject` is a kernel, a tensor or null. */

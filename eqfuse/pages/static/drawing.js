@@ -66,9 +66,9 @@ function paintText(pen, text, x, y, room, { font, colour, align = "left" }) {
 }
 
 function traceBox(pen, box, margin = 0) {
-  const radius = (box.kernel ? 5 : box.height / 2) + margin;
+  const [width, height] = [box.width + 2 * margin, box.height + 2 * margin];
   pen.beginPath();
-  pen.roundRect(box.x - box.width / 2 - margin, box.y - margin, box.width + 2 * margin, box.height + 2 * margin, radius);
+  pen.roundRect(box.x - width / 2, box.y - margin, width, height, box.kernel ? 5 + margin : height / 2);
 }
 
 function paintPort(pen, box, { colours }, scale) {
@@ -150,7 +150,7 @@ function paintScene(pen, scene, frame, scale) {
   for (const box of layout.boxes) {
     if (!inView(box.x, box.x) || box.y > frame.bottom || box.y + box.height < frame.top) continue;
     const found = matches?.has(box.kernel ?? box.tensor);
-    pen.globalAlpha = matches && !found && box !== selected ? 0.25 : 1;
+    pen.globalAlpha = matches && !found && box !== selected ? 0.3 : 1;
     (!box.kernel ? paintPort : scale < READABLE ? paintBlock : paintKernel)(pen, box, scene, scale);
     if (box === selected || (found && scale < LABELLED)) {
       traceBox(pen, box, 2);

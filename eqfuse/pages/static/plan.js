@@ -79,7 +79,7 @@ class PlanPage {
   /** Hidden kernels are found too. What bears exactly the name comes first. */
   #search() {
     const query = byId("search").value.trim().toLowerCase();
-    const kernels = this.graph.kernels.filter((kernel) => (query ? kernel.text.includes(query) : this.#isShown(kernel)));
+    const kernels = this.graph.kernels.filter(query ? (kernel) => kernel.text.includes(query) : this.#isShown);
     const ports = new Set(this.viewer.scene.layout.boxes.flatMap((box) => box.tensor ?? []));
     const tensors = [...ports].filter((tensor) => tensor.name.toLowerCase().includes(query));
     const rank = (kernel) => (kernel.names?.has(query) ? 0 : kernel.launches ? 1 : 2);
@@ -107,7 +107,8 @@ class PlanPage {
     const entries = costliestGroups(graph.kernels, (kernel) => kernel.group).map(([name, kernels]) =>
       html("span", {}, swatch(hues.get(name)), `${name} ${percent(costOf(kernels), graph.cost)}`),
     );
-    const title = `Share of ${this.costLabel}, by ${graph.colouredBy === "bound" ? "what bounds a" : "kind of"} kernel:`;
+    const meaning = graph.colouredBy === "bound" ? "what bounds the kernel" : "the kernel's main operator";
+    const title = `Share of ${this.costLabel}, by ${meaning}:`;
     if (entries.length) filled(byId("legend"), {}, [html("span", {}, title), entries]);
   }
 

@@ -35,7 +35,7 @@ function roofsOf({ memory, compute }, x, y) {
   const highest = largest(compute, ([, peak]) => peak);
   const [[x0, y0], [x1, y1]] = [point(start, start * memory), point(highest / memory, highest)];
   const slope = (Math.atan2(y1 - y0, x1 - x0) * 180) / Math.PI;
-  const along = `translate(${x0 + 0.8 * (x1 - x0)} ${y0 + 0.8 * (y1 - y0)}) rotate(${slope})`;
+  const along = `translate(${x0 + 0.72 * (x1 - x0)} ${y0 + 0.72 * (y1 - y0)}) rotate(${slope})`;
   const bandwidth = `memory: ${prefixed(memory * PER_SECOND)}B/s`;
   const right = PLOT.width - PLOT.right;
   return [
@@ -65,12 +65,15 @@ function drawRoofline(card, { graph, unit, peaks, select }) {
   const rate = (kernel) => (kernel.operations / kernel.cost) * PER_SECOND;
   const tops = peaks?.compute.map(([, peak]) => peak) ?? [];
   const ridges = tops.map((peak) => peak / peaks.memory);
-  const x = logAxis([...kernels.map(intensity), ...ridges, ...ridges.map((r) => r * 4)], PLOT.left, PLOT.width - PLOT.right);
-  const y = logAxis([...kernels.map(rate), ...tops.map((peak) => peak * PER_SECOND)], PLOT.height - PLOT.bottom, PLOT.top);
+  const across = [...kernels.map(intensity), ...ridges.flatMap((ridge) => [ridge, ridge * 2])];
+  const up = [...kernels.map(rate), ...tops.map((peak) => peak * PER_SECOND)];
+  const x = logAxis(across, PLOT.left, PLOT.width - PLOT.right);
+  const y = logAxis(up, PLOT.height - PLOT.bottom, PLOT.top);
   const dearest = largest(kernels, (kernel) => kernel.cost);
 
   function dot(kernel) {
-    const place = { cx: x.at(intensity(kernel)), cy: y.at(rate(kernel)), r: 2.5 + 7 * Math.sqrt(kernel.cost / dearest) };
+    const r = 2.5 + 7 * Math.sqrt(kernel.cost / dearest);
+    const place = { cx: x.at(intensity(kernel)), cy: y.at(rate(kernel)), r };
     const about = `${kernel.name}\n${kernel.ops}\n${amount(kernel.cost, unit)}, ${prefixed(rate(kernel))}OP/s`;
     const look = { style: `fill: var(--${kernel.hue})`, onclick: () => select(kernel) };
     return svg("circle", { ...place, ...look }, svg("title", {}, about));
@@ -82,7 +85,8 @@ function drawRoofline(card, { graph, unit, peaks, select }) {
   const missing = graph.kernels.filter((kernel) => kernel.launches && !dots.has(kernel)).length;
   note(
     "A larger dot takes longer. ",
-    peaks ? "The roofs are nominal; a kernel whose data stays in L2 can pass the sloping one. " : "This target states no peaks. ",
+    peaks && "The roofs are nominal; a kernel whose data stays in L2 can pass the sloping one. ",
+    !peaks && "This target states no peaks. ",
     missing > 0 && `Not shown: ${counted(missing, "kernel")} with no counted arithmetic or traffic.`,
   );
   return dots;

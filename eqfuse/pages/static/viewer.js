@@ -53,8 +53,14 @@ class Viewer {
     this.#look(this.scene.layout.width / 2, this.scene.layout.height / 2, this.#fittingScale);
   }
 
+  /** Bring a box as near to the centre as can be without showing the void beyond the drawing. */
   reveal(box) {
-    this.#look(box.x, box.y + box.height / 2, Math.max(this.#scale, COMFORTABLE));
+    const scale = Math.max(this.#scale, COMFORTABLE);
+    const within = (wanted, side) => {
+      const [whole, half] = [this.scene.layout[side], this.size[side] / 2 / scale];
+      return whole < 2 * half ? whole / 2 : clamp(wanted, half, whole - half);
+    };
+    this.#look(within(box.x, "width"), within(box.y + box.height / 2, "height"), scale);
   }
 
   /** Zoom, and keep what is under the pointer where it is. */
@@ -82,7 +88,8 @@ class Viewer {
 
   #pointAt({ clientX, clientY }) {
     const [bounds, frame] = [this.canvas.getBoundingClientRect(), this.#frame];
-    return { x: frame.left + (clientX - bounds.left) / this.#scale, y: frame.top + (clientY - bounds.top) / this.#scale };
+    const [x, y] = [clientX - bounds.left, clientY - bounds.top];
+    return { x: frame.left + x / this.#scale, y: frame.top + y / this.#scale };
   }
 
   #boxAt(pointer) {
