@@ -52,8 +52,7 @@ def optimize(
     else:
         run = run_search(model, resolve(target, strategy, **options))
         with run.clock.phase("emit"):
-            # Plain operators are what onnxruntime was seen to fuse.
-            emitted = run.emit(as_functions=emit == "functions" and not run.settings.measured)
+            emitted = run.emit(as_functions=emit == "functions")
     dump_if_asked(run)
     verdict = Verdict("unverified", "Verification was switched off.")
     if verify:

@@ -49,7 +49,13 @@ class Run:
 
     def emit(self, *, as_functions: bool) -> Emitted:
         plans = {outcome.program: outcome.plan for outcome in self.outcomes}
-        return emit(self.working, self.main.program, plans, as_functions=as_functions)
+        if self.settings.measured is None:
+            return emit(self.working, self.main.program, plans, as_functions=as_functions)
+        from eqfuse.backends.measured.separation import keep_apart
+
+        emitted = emit(self.working, self.main.program, plans, as_functions=False)  # as its kernels were timed
+        keep_apart(emitted, plans.values())
+        return emitted
 
 
 def run_search(model: ModelSource, settings: Settings, *, with_notices: bool = True) -> Run:

@@ -50,7 +50,7 @@ FUSIONS = {
     "QuickGelu": _fusion("Sigmoid Mul", "Mul"),
     "Gelu": _fusion("Div Erf Add Mul Mul", "Add"),
     "BiasGelu": _fusion("Add Gelu"),
-    "LayerNormalization": _fusion("ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add"),
+    "LayerNormalization": _fusion("ReduceMean Sub Pow ReduceMean Add Sqrt Div Mul Add", "Add"),
     "SimplifiedLayerNormalization": _fusion("Pow ReduceMean Add Sqrt Div Mul"),
     "SkipLayerNormalization": _fusion("Add LayerNormalization", "Add"),
     "MatMulIntegerToFloat": _fusion("MatMulInteger Cast Mul", "Mul Add"),

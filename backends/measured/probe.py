@@ -18,6 +18,7 @@ from eqfuse.egraph.terms import Node, Value
 _TINY = 8  # elements of a constant that a target may tell from another
 _MOST_BYTES = 1 << 30
 _FALLBACK_OPSETS = (18, 21, 24)
+_QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
 _BODIES = (ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS)
 
 
@@ -32,7 +33,11 @@ class Probe:
     @cached_property
     def key(self) -> str:
         """Equal for the probes that take the same time, in any model and any process."""
-        operands = [(value.sizes, value.const is not None, _telling(value)) for value in self.operands.values()]
+        scales = {value for node in self.kernel.nodes if node.name in _QUANTISERS for value in node.inputs[1:]}
+        operands = [
+            (value.sizes, value.const is not None, None if value in scales else _telling(value))
+            for value in self.operands.values()
+        ]
         text = self.outline.SerializeToString(deterministic=True) + repr(operands).encode()
         return hashlib.blake2b(text, digest_size=16).hexdigest()
 
@@ -53,6 +58,8 @@ class Probe:
 
     def _elements(self, value: Value) -> Array:
         dtype = value.dtype.numpy()
+        if value in _signed_activations(self.kernel):
+            return np.full(value.sizes, 0 if value.const is None else value.const.array().astype(int) + 128, np.uint8)
         if value.const is not None and value.const.at_hand:
             return value.const.array()
         if value.content is not None:
@@ -80,7 +87,8 @@ def probe_of(kernel: Kernel) -> Probe | None:
     def operand(value: Value) -> ir.Value:
         # Dynamic sizes stay dynamic, since onnxruntime fuses some operators only where it knows them.
         shape = [n if isinstance(n, int) else symbols.setdefault(n, f"d{len(symbols)}") for n in value.shape]
-        inputs[value] = ir.Value(name=f"in{len(inputs)}", type=ir.TensorType(value.dtype), shape=ir.Shape(shape))
+        dtype = ir.DataType.UINT8 if value in _signed_activations(kernel) else value.dtype
+        inputs[value] = ir.Value(name=f"in{len(inputs)}", type=ir.TensorType(dtype), shape=ir.Shape(shape))
         return inputs[value]
 
     writer = NodeWriter(opset, operand, temporary)
@@ -96,6 +104,17 @@ def probe_of(kernel: Kernel) -> Probe | None:
     graph = ir.Graph(list(inputs.values()), outputs, nodes=writer.nodes, opset_imports=imports, name="kernel")
     operands = {written.name or "": value for value, written in inputs.items()}
     return Probe(kernel, ir.to_proto(ir.Model(graph, ir_version=10)), operands)
+
+
+def _signed_activations(kernel: Kernel) -> set[Value]:
+    """The int8 activations of a quantised layer, and their zero points.
+
+    A probe has them as uint8. In a whole model onnxruntime converts them so before it fuses, but it cannot convert a
+    model's inputs and outputs.
+    """
+    nodes = [node for node in kernel.nodes if node.name in _QUANTISERS and node.inputs[0].const is None]
+    found = {value for node in nodes for value in node.inputs[::2] if value.dtype == ir.DataType.INT8}
+    return found if len(kernel.nodes) > 1 else set()
 
 
 def _telling(value: Value) -> object:

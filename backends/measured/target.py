@@ -24,6 +24,12 @@ _BAR = 24  # characters
 _NO_FUSION = Refusal("onnxruntime has no fusion of these operators")
 
 
+def _reads_floats(kernel: Kernel) -> bool:
+    """Whether the layer between the quantisers takes a computed operand from outside."""
+    layer = next(node for node in kernel.nodes if node.name != "DequantizeLinear")
+    return any(value in kernel.inputs and value.const is None for value in layer.operands)
+
+
 class OnnxRuntime:
     """Prices are microseconds on one thread. After `budget` seconds of timing, the rest are estimated."""
 
@@ -36,6 +42,7 @@ class OnnxRuntime:
         self.counts: Counter[str] = Counter()  # distinct kernels: timed, cached, untimeable and over_budget
         self._timer = timer or measure
         self._estimates = Estimates()
+        self._skipped: set[str] = set()
         self._seen: dict[str, Measurement | None] = {}
 
     @property
@@ -57,6 +64,8 @@ class OnnxRuntime:
             return Price(DISPATCH * (last.kind is not Kind.CONSTANT))  # onnxruntime folds constants as it loads
         if len(ops) > 1 and not any(fusion.is_complete(ops) for fusion in FUSIONS.values()):
             return _NO_FUSION
+        if len(ops) > 1 and last.name == "QuantizeLinear" and _reads_floats(kernel):
+            return Refusal("onnxruntime fuses a quantised layer only with the DequantizeLinear of each operand")
         if len(ops) > 1 and kernel.stores != last.outputs[:1]:
             return Refusal("onnxruntime's fused kernels give one result")
         if not last.native and last.kind is Kind.CUBE:
@@ -97,7 +106,8 @@ class OnnxRuntime:
         if (measured := self._cache.get(probe.key)) is not None:
             self.counts["cached"] += 1
         elif self.seconds + self._estimates.of(probe.kernel) / 1e5 >= self.budget:  # it takes about ten runs
-            self.counts["over_budget"] += 1
+            self._skipped.add(probe.key)
+            self.counts["over_budget"] = len(self._skipped)
             return None
         else:
             measured = self._time(probe)
