@@ -79,7 +79,7 @@ def fold_bias(graph: EGraph, trail: list[Node], step: Node, product: Node, bias:
 
 def _may_absorb_input(graph: EGraph, layer: Layer) -> bool:
     # Siblings absorb their input one by one, before they merge.
-    return not is_needed_anyway(graph, layer.x) and not made_by(layer.node, "merge_siblings")
+    return not is_needed_anyway(graph, layer.x) and not made_by(layer.node, "merge_siblings", "merge_scaled_siblings")
 
 
 def _fold_before(graph: EGraph, layer: Layer, affine: Affine | None, root: Value) -> Value | None:

@@ -3,7 +3,7 @@
     f(x·A + a), f(x·B + b) = Split(f(x·[A B] + [a b]))
     heads(Split(y)) = Split(heads(y))                    heads is attention's Reshape and Transpose
 
-Only one wide layer is offered for a set of siblings, and no rule takes it apart or concatenates its parts again.
+Siblings merge all at once, never by subsets, and no rule takes a wide layer apart or concatenates its parts again.
 """
 
 from collections.abc import Hashable, Sequence
@@ -18,7 +18,7 @@ from eqfuse.egraph.patterns import ANY, any_of, rest, variables
 from eqfuse.egraph.rules import Match, Perm, rule
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.rewrites.affine import is_step
-from eqfuse.rewrites.layers import Layer, joined, lineage, linear, products_of
+from eqfuse.rewrites.layers import Layer, joined, lineage, linear, made_by, products_of
 from eqfuse.rewrites.weights import known
 
 x, y, p, activation, split, part, heads = variables("x y p activation split part heads")
@@ -26,6 +26,7 @@ x, y, p, activation, split, part, heads = variables("x y p activation split part
 _WIDEST = 4  # siblings in one layer: a kernel may store any subset of a Split's parts
 _unary = any_of(where=lambda operator: operator.broadcasts and not operator.predicate)
 _layer = linear(x).bound(y)
+_member = _layer | _unary(_layer, rest()).named(activation) | Mul(_layer, Sigmoid(y)).named(activation)
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,23 @@ class _Sibling:
     activation: Node | None  # the only reader of its result
 
 
-@rule(_layer | _unary(_layer, rest()).named(activation) | Mul(_layer, Sigmoid(y)).named(activation), group_by=x)
+@rule(_member, group_by=x)
 def merge_siblings(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
     """MatMuls, Gemms or Convs of one input are one wide operator, with any activation they share, and a Split."""
+    return _merge_alike(graph, [match for match in matches if not _holds_distant_scale(match)])
+
+
+@rule(_member, group_by=x)
+def merge_scaled_siblings(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
+    """The same with attention's scale in the weights, which suits a plan that has no Attention node to take it."""
+    return _merge_alike(graph, matches) if any(map(_holds_distant_scale, matches)) else {}
+
+
+def _holds_distant_scale(match: Match) -> bool:
+    return made_by(match["product"], "fold_distant_scale", "fold_paired_scales")
+
+
+def _merge_alike(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
     alike: dict[Hashable, list[_Sibling]] = {}
     for sibling in _siblings(graph, matches):
         layer = sibling.layer

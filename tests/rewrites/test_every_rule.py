@@ -19,6 +19,7 @@ from eqfuse.files import load_model
 from eqfuse.rewrites import library
 
 RULES = {rule.name: rule for rule in library.REWRITES}
+PREREQUISITES = {"merge_scaled_siblings": ["fold_distant_scale"]}
 MODULES = [importlib.import_module(f"rule_cases.{m.name}") for m in pkgutil.iter_modules(rule_cases.__path__)]
 
 
@@ -35,7 +36,7 @@ def saturated(model, name):
     """The model's e-graph under one rule, and the folding that is always there."""
     source = load_model(model)
     program = lift(source, dynamic_dims(source), [rule.name for rule in FOLDING])
-    run = saturate(program.graph, [RULES[name]])
+    run = saturate(program.graph, [RULES[each] for each in (*PREREQUISITES.get(name, ()), name)])
     program.settle_outputs()
     return source, program, run
 
@@ -73,7 +74,7 @@ def test_names_are_distinct():
 @pytest.mark.parametrize(("name", "model"), cases("EXAMPLES"))
 def test_rule_fires_and_keeps_the_numbers(name, model):
     source, program, run = saturated(model, name)
-    assert run.applied
+    assert name in {derivation.rule for derivation, _ in run.applied}
     assert run.stop is Stop.SATURATED
     rewritten = emit(source, program, {program: most_rewritten_plan(program)}, as_functions=False).model
     onnx.checker.check_model(ir.to_proto(rewritten), full_check=True)

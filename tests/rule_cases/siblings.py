@@ -1,4 +1,5 @@
 from layer_models import attention, ints, model, scalar
+from models import parse
 
 
 def convs(first, second, attrs="", v=(3, 2, 1)):
@@ -12,6 +13,14 @@ def cut(shape, perm, result):
 
 
 EXAMPLES = {
+    "merge_scaled_siblings": [
+        parse(
+            """g (float[N,4] x) => (float[3,N] q, float[N,3] k) <float half = {0.5}> {
+            m = MatMul(x, a)  t = Transpose(m)  q = Mul(t, half)  k = MatMul(x, b) }""",
+            a=(4, 3),
+            b=(4, 3),
+        )
+    ],
     "merge_siblings": [
         attention(),
         convs("d = Relu(a)", "e = Relu(c)"),
