@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from onnx_ir import DataType
+
 from eqfuse.backends.emit import Emitted
 from eqfuse.egraph.kernels import Kernel, Step
 from eqfuse.egraph.operators import Kind
@@ -21,7 +23,7 @@ def graph_data(outcome: Outcome, emitted: Emitted) -> dict[str, Any]:
     steps, results = outcome.plan.steps, outcome.program.outputs
     values = [value for step in steps for value in (*step.kernel.inputs, *step.kernel.stores)]
     numbers = {value: number for number, value in enumerate(dict.fromkeys([*values, *results]))}
-    by_pipe = any(_pipes(step) for step in steps)
+    by_pipe = any(_bound(step) for step in steps)
     return {
         "name": outcome.program.source.name or "",
         "cost": outcome.plan.cost,
@@ -74,10 +76,12 @@ def _group(step: Step, by_pipe: bool) -> str:
     """What colours a kernel: its busiest pipe or, on a target without pipes, the kind of its heaviest operator."""
     if not launches(step):
         return NO_LAUNCH
-    if by_pipe:
-        pipes = _pipes(step)
-        return max(pipes, key=pipes.__getitem__, default="unknown")
-    return _leader(step.kernel).kind.value
+    return (_bound(step) or "unknown") if by_pipe else _leader(step.kernel).kind.value
+
+
+def _bound(step: Step) -> str:
+    pipes = _pipes(step)
+    return str(step.price.details.get("bound") or max(pipes, key=pipes.__getitem__, default=""))
 
 
 def _leader(kernel: Kernel) -> Node:
@@ -103,4 +107,5 @@ def _text(detail: object) -> str:
 
 def _type(value: Value) -> str:
     """At the sizes that were priced."""
-    return str(value.type) if value.type.shape is None else f"{value.dtype.name.lower()}{list(value.sizes)}"
+    dtype = "unknown" if value.dtype is DataType.UNDEFINED else value.dtype.name.lower()
+    return f"{dtype}{'[...]' if value.type.shape is None else list(value.sizes)}"

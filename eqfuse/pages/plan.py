@@ -21,6 +21,7 @@ class Figure(NamedTuple):
     before: float
     after: float
     unit: str = ""
+    baseline: str = ""  # what `before` is
 
 
 def plan_page(model: ModelSource, run: Run, emitted: Emitted, report: Mapping[str, Any]) -> str:
@@ -38,10 +39,13 @@ def plan_page(model: ModelSource, run: Run, emitted: Emitted, report: Mapping[st
 
 def _figures(report: Mapping[str, Any]) -> list[Figure]:
     before, after, unit = report["before"], report["after"], report["unit"]
-    cost = Figure(cost_label(unit), report["unfused_cost"], report["cost"], unit)
+    cost = Figure(cost_label(unit), report["unfused_cost"], report["cost"], unit, "unfused" * (unit == "us"))
     if "atc" in report:  # the original would be fused too, so its unfused time would flatter us
         cost = Figure("predicted time under emulated ATC", report["atc"]["original"], report["atc"]["output"], unit)
+    race = report.get("onnxruntime", {}).get("race", {})
+    measured = [Figure("measured time", race["original"], race["result"], unit)] if race.get("result") else []
     return [
+        *measured,
         cost,
         Figure("kernels launched", before["kernels"], after["kernels"]),
         Figure("operators", before["operators"], after["operators"]),

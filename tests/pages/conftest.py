@@ -10,7 +10,9 @@ def browser():
         pytest.skip("no chromium on PATH; on Debian, `apt-get install chromium`")
     api = pytest.importorskip("playwright.sync_api", reason="playwright is part of the dev extra")
     with api.sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=chromium)
+        launched = playwright.chromium.launch(executable_path=chromium)
+        yield launched
+        launched.close()
 
 
 @pytest.fixture

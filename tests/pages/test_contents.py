@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -77,3 +78,14 @@ def test_a_comparison_in_which_every_run_failed(tmp_path, file):
     eqfuse.compare(tmp_path / os.fsdecode(b"not-utf8-\xff.onnx"), target="nodes,traffic", strategy="none", html=file)
     page = file.read_text("utf-8")
     assert "2 failed" in page and page.count("<b>none failed:</b>") == 2
+
+
+@pytest.mark.parametrize(("times", "kept"), [((30.0, 20.0), False), ((20.0, 30.0), True)])
+def test_the_measured_target_says_when_it_kept_the_original(times, kept, tmp_path, file, monkeypatch):
+    timings = [SimpleNamespace(microseconds=time, noise=0.01, rounds=9, feed=0) for time in times]
+    monkeypatch.setattr("eqfuse.racing.decision.time_models", lambda *_: timings)
+    monkeypatch.setenv("EQFUSE_CACHE_DIR", str(tmp_path))
+    eqfuse.optimize(parse(RELU), target="onnxruntime", verify=False, html=file)
+    page = file.read_text("utf-8")
+    assert f"<strong>{times[1]:.0f} µs</strong> from {times[0]:.0f} µs" in page
+    assert ("The original model was kept" in page) == kept

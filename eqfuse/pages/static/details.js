@@ -1,6 +1,7 @@
 // The panel beside the graph: where the cost goes, or all about what is selected.
 
 const KINDS_SHOWN = 12;
+const SOURCES_SHOWN = 2;
 
 /** A long name breaks after its slashes, where it can. */
 const breakable = (name) => html("span", {}, name.split(/(?<=\/)/).map((part) => [part, html("wbr")]));
@@ -40,6 +41,12 @@ function overviewPanel({ graph, unit, costLabel, hues, select }) {
   ];
 }
 
+function sourceNames(sources) {
+  const names = sources.map((name) => html("small", {}, breakable(name)));
+  if (names.length <= SOURCES_SHOWN) return html("div", {}, names);
+  return html("details", {}, html("summary", { class: "note" }, `stands for ${names.length} nodes`), names);
+}
+
 function kernelPanel(kernel, page) {
   const { graph, unit, costLabel, hues } = page;
   const pipes = kernel.pipes.map(([name, cost]) => [
@@ -48,7 +55,7 @@ function kernelPanel(kernel, page) {
   ]);
   const operators = kernel.operators.map(({ op, sources, rule, sizes }) => [
     split(html("b", {}, op), sizes.join("×")),
-    html("small", {}, breakable(sources.join(", "))),
+    sourceNames(sources),
     rule && html("small", {}, `made by ${rule}`),
   ]);
   const tensors = (numbers, others) => numbers.map((number) => tensorEntry(graph.tensors[number], others, page));

@@ -89,7 +89,8 @@ function paintBlock(pen, box, { colours, dearest }, scale) {
   if (scale < LABELLED) return;
   const more = kernel.operators.length - 1;
   const look = { font: `500 ${Math.min(11 / scale, 30)}px`, colour: colours.ink, align: "center" };
-  paintText(pen, kernel.operators[kernel.leader].op + (more ? ` +${more}` : ""), box.x, box.y + box.height / 2, box.width - 8, look);
+  const label = kernel.operators[kernel.leader].op + (more ? ` +${more}` : "");
+  paintText(pen, label, box.x, box.y + box.height / 2, box.width - 8, look);
 }
 
 function paintKernel(pen, box, { colours, unit }) {

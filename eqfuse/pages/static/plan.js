@@ -6,7 +6,9 @@ const NEGLIGIBLE = 0.01; // kernels that launch nothing start hidden, if they co
 function index(graph, hues) {
   for (const tensor of graph.tensors) Object.assign(tensor, { writers: [], readers: [] });
   graph.kernels.forEach((kernel, i) => {
-    const tensors = [...kernel.inputs, ...kernel.outputs].map((number) => graph.tensors[number].name);
+    // A tensor's name finds the kernel that computes it or, if none does, those that read it.
+    const given = kernel.inputs.map((number) => graph.tensors[number]).filter((tensor) => !tensor.writers.length);
+    const tensors = given.map((tensor) => tensor.name);
     const names = kernel.operators.flatMap(({ sources, writes, rule }) => [...sources, ...writes, rule ?? ""]);
     kernel.number = i + 1;
     kernel.hue = hues.get(kernel.group);

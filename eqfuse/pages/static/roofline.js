@@ -14,6 +14,7 @@ function logAxis(values, from, to) {
 function gridOf(x, y) {
   const [right, bottom] = [PLOT.width - PLOT.right, PLOT.height - PLOT.bottom];
   const label = (tick) => (tick < 1 ? String(tick) : prefixed(tick).trim());
+  const upright = `translate(11 ${bottom / 2}) rotate(-90)`;
   const centred = { "text-anchor": "middle" };
   return [
     ...x.ticks.flatMap((tick) => [
@@ -25,7 +26,7 @@ function gridOf(x, y) {
       svg("text", { x: PLOT.left - 6, y: y.at(tick) + 4, "text-anchor": "end" }, label(tick)),
     ]),
     svg("text", { x: (PLOT.left + right) / 2, y: PLOT.height - 5, ...centred }, "operations per byte of traffic"),
-    svg("text", { transform: `translate(11 ${bottom / 2}) rotate(-90)`, ...centred }, "predicted operations per second"),
+    svg("text", { transform: upright, ...centred }, "predicted operations per second"),
   ];
 }
 
