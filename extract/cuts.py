@@ -14,7 +14,6 @@ from eqfuse.extract.program import Cut, Program
 
 _VIOLATION = 1e-2
 _GROWTH = 16  # The most classes that a set grows to, in search of a violation.
-_FILLING = 300  # The most unused classes that are looked at to strengthen a row.
 
 
 def violated_cuts(program: Program, values: Mapping[int, float]) -> list[Cut]:
@@ -28,16 +27,16 @@ def violated_cuts(program: Program, values: Mapping[int, float]) -> list[Cut]:
         if len(group) > 1 or group[0] in parents[group[0]]:
             fullest = max(group, key=support.amount)
             if support.total(_entering(core, support.storers, (), set(group))) < support.amount(fullest) - _VIOLATION:
-                cuts.append(support.cut((), set(group), fullest))
+                cuts.append(Cut(_entering(core, core.storers, (), set(group)), fullest))
 
     for used, row in program.shared_rows(values):
         if inside := support.grow(used, set(), 1.0):
-            cuts.append(support.cut(row.tolist(), inside, None))
+            cuts.append(Cut(_entering(core, core.storers, row.tolist(), inside), None))
     for group in groups:
         for member in group:
             used = support.storers[member]
             if len(used) > 1 and (inside := support.grow(used, {member}, support.amount(member))):
-                cuts.append(support.cut((), inside, member))
+                cuts.append(Cut(_entering(core, core.storers, (), inside), member))
     return cuts
 
 
@@ -68,52 +67,31 @@ class _Support:
         return self.total(self.storers[stored])
 
     def grow(self, row: Sequence[int], inside: set[int], wanted: float) -> set[int] | None:
-        """Grow a set backward from a row, always by the read that leaves it least, until less is left than wanted."""
+        """Grow a set backward from a row, always by the read that leaves it least. Returns the most violated stage.
+
+        The first violated one would do, but the next solution steps round it at almost no cost.
+        """
         reads, values = self.core.reads, self.values
         entering = dict.fromkeys(row)
+        best, least = None, wanted - _VIOLATION
         while len(inside) < _GROWTH:
             # Searches from neighbouring rows soon run together, and one of them is enough.
             if (state := (frozenset(entering), round(wanted, 3))) in self._met:
-                return None
+                break
             self._met.add(state)
-            if self.total(entering) < wanted - _VIOLATION:
-                return inside
+            if (left := self.total(entering)) < least:
+                best, least = set(inside), left - _VIOLATION
 
             change: defaultdict[int, float] = defaultdict(float)
             for choice in entering:
                 for read in reads[choice]:
                     change[read] -= values[choice]
             if not change:
-                return None
+                break
             for read in change:
                 for choice in self.storers[read]:
                     if choice not in entering and inside.isdisjoint(reads[choice]):
                         change[read] += values[choice]
             inside.add(added := min(change, key=lambda read: round(change[read], 6)))
             entering = {each: None for each in (*entering, *self.storers[added]) if inside.isdisjoint(reads[each])}
-        return None
-
-    def cut(self, row: Sequence[int], inside: set[int], needed: int | None) -> Cut:
-        """The row for a set, and for the unused classes that descend from it, or the next solution would use those."""
-        core = self.core
-        pending = sorted(self._unused(core.read_by(_entering(core, core.storers, row, inside))))
-        found = set(pending)
-        children = defaultdict(list)
-        for current in pending:
-            parents = core.read_by(core.narrow_storers[current])
-            for parent in parents:
-                children[parent].append(current)
-            if len(found) < _FILLING:
-                fresh = self._unused(parents - found)
-                found.update(fresh)
-                pending += fresh
-
-        filled = set(inside)
-        pending = list(inside)
-        for current in pending:
-            pending += [child for child in children[current] if child not in filled]
-            filled.update(children[current])
-        return Cut(_entering(core, core.storers, row, filled), needed)
-
-    def _unused(self, classes: set[int]) -> list[int]:
-        return [each for each in classes if not self.storers.get(each)]
+        return best

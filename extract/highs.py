@@ -73,11 +73,12 @@ def run(model: Model, seconds: float) -> Outcome:
 
     status, solution = highs.getModelStatus(), highs.getSolution()
     optimal, late = status == highspy.HighsModelStatus.kOptimal, status == highspy.HighsModelStatus.kTimeLimit
+    values = np.array(solution.col_value) if solution.value_valid else None
     return Outcome(
         status="optimal" if optimal else "time" if late else "stopped",
-        values=np.array(solution.col_value) if solution.value_valid else None,
+        values=values,
         duals=np.array(solution.row_dual) if solution.dual_valid else None,
-        basis=_array_basis(highs.getBasis()) if optimal and not integral else None,
+        basis=_array_basis(highs, values) if optimal and values is not None and not integral else None,
         bound=highs.getInfo().mip_dual_bound if integral and (optimal or late) else -np.inf,
     )
 
@@ -91,8 +92,15 @@ def _highs_basis(statuses: Basis, width: int) -> object:
     return basis
 
 
-def _array_basis(basis: Any) -> Basis:
-    return np.fromiter(map(int, basis.col_status + basis.row_status), np.int8)
+def _array_basis(highs: Any, values: Floats) -> Basis | None:
+    """`getBasis` would make a Python object of every status, which can take longer than solving."""
+    status, basic = highs.getBasicVariables()
+    if status != highspy.HighsStatus.kOk:
+        return None
+    statuses = np.full(len(values) + len(basic), int(highspy.HighsBasisStatus.kLower), np.int8)
+    statuses[np.flatnonzero(values > 0.5)] = int(highspy.HighsBasisStatus.kUpper)
+    statuses[np.where(basic < 0, len(values) - 1 - basic, basic)] = BASIC  # Row i is called -1 - i.
+    return statuses
 
 
 def _serve() -> None:

@@ -4,8 +4,11 @@ There is a binary x(k) for each choice and a(c) for each class, which is 1 if th
 
     store rows   the sum of x over the choices that store c            =  a(c)
     read rows    the sum of x over the choices that store c and read d <= a(d)
+    use rows     the sum of x over the choices that store only c       <= the sum over those that read c
     span rows    the sum of x over a span                              >= 1
     entry rows   the sum of x over the choices that enter a set of classes >= a(c) or 1, added as solutions violate them
+
+Use rows forbid only waste, such as storing a value that nothing reads so as to fill a span row cheaply.
 """
 
 import math
@@ -51,7 +54,9 @@ class Program:
         program = Program(core, lower, np.empty(0, np.int32), np.empty(0, np.int32), np.empty(0), np.empty(0))
         storer, stored = _pairs(core.stores)
         program._add_against_classes(stored, storer, +1, np.arange(core.class_count))
-        program._add_read_rows(storer, stored)
+        reader, read = _pairs(core.reads)
+        program._add_read_rows(storer, stored, reader, read)
+        program._add_use_rows(storer, stored, reader, read)
         lengths = np.diff(spans.starts)
         program._add_against_one(np.repeat(np.arange(len(lengths)), lengths), spans.choices, len(lengths))
         return program
@@ -110,7 +115,8 @@ class Program:
             start=None,
             basis=self.basis,
             # Presolving takes several times longer than solving, and so does setting up steepest-edge weights.
-            options={"presolve": "off", "simplex_dual_edge_weight_strategy": 1},
+            # Every entry is 1 or -1, so there is nothing to scale.
+            options={"presolve": "off", "simplex_scale_strategy": 0, "simplex_dual_edge_weight_strategy": 1},
         )
 
     def integral(self, costs: Floats, chosen: Sequence[int], options: Mapping[str, float]) -> Model:
@@ -132,8 +138,7 @@ class Program:
         terms = np.concatenate([duals * self.row_lower, np.minimum(reduced, reduced * self.lower)])
         return math.fsum(terms[terms != 0]), np.maximum(reduced[: self.width], 0)
 
-    def _add_read_rows(self, storer: Indices, stored: Indices) -> None:
-        reader, read = _pairs(self.core.reads)
+    def _add_read_rows(self, storer: Indices, stored: Indices, reader: Indices, read: Indices) -> None:
         optional = self.lower[self.width + read] == 0
         reader, read = reader[optional], read[optional]
         # Pair each read of a choice with each of its stores.
@@ -142,6 +147,17 @@ class Program:
         places = np.repeat(first - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
         keys, rows = np.unique(stored[places] * self.core.class_count + np.repeat(read, counts), return_inverse=True)
         self._add_against_classes(rows, storer[places], -1, keys % self.core.class_count)
+
+    def _add_use_rows(self, storer: Indices, stored: Indices, reader: Indices, read: Indices) -> None:
+        alone = (np.bincount(storer)[storer] == 1) & (self.lower[self.width + stored] == 0)
+        classes = np.unique(stored[alone])
+        uses = np.isin(read, classes)
+        self._add(
+            np.searchsorted(classes, np.concatenate([stored[alone], read[uses]])),
+            np.concatenate([storer[alone], reader[uses]]),
+            np.repeat([-1.0, 1.0], [alone.sum(), uses.sum()]),
+            np.zeros(len(classes)),
+        )
 
     def _add_against_one(self, rows: Indices, choices: Indices, count: int) -> None:
         self._add(rows, choices, np.ones(len(rows)), np.ones(count))
