@@ -21,6 +21,7 @@ class Sizes:
     shapes: Mapping[str, list[int]]  # of the inputs, with -1 where a size stays symbolic
     priced: Mapping[str, int]  # the largest size that the command allows each such dimension, if it names one
     gear: Mapping[str, list[int]] | None  # the largest shapes, if ATC compiles a static graph for each of a few
+    notes: tuple[str, ...]
 
 
 def impose_shapes(model: ir.Model, command: Command) -> Sizes:
@@ -35,11 +36,13 @@ def impose_shapes(model: ir.Model, command: Command) -> Sizes:
             "as in 'x:1,3,224,224;y:1~8,-1'."
         ) from None
     inputs = {value.name or "": value for value in model.graph.inputs}
-    overruled = False
+    overruled = []
     for name, shape in shapes.items():
         if name not in inputs:
             raise unknown_name("input", name, inputs, f"--input_shape can name {', '.join(inputs) or 'none'}")
-        overruled |= _declare(inputs[name], shape, batched=bool(command["dynamic_batch_size"]))
+        declared = list(dim_names(inputs[name]) or ())
+        if _declare(inputs[name], shape, batched=bool(command["dynamic_batch_size"])):
+            overruled.append(f"--input_shape gives {name!r} the shape {shape}, where the model has {declared}.")
     if overruled:  # every size that the model states may follow from the one that changed
         for value in (value for node in model.graph.all_nodes() for value in node.outputs):
             value.shape = value.shape and ir.Shape([None] * len(value.shape))
@@ -56,7 +59,7 @@ def impose_shapes(model: ir.Model, command: Command) -> Sizes:
     fixed = {
         name: [priced[n] if isinstance(n, str) else n for n in dim_names(inputs[name]) or ()] for name in shapes if gear
     }
-    return Sizes(shapes, priced, fixed or None)
+    return Sizes(shapes, priced, fixed or None, tuple(overruled))
 
 
 def _upper_end(found: re.Match[str]) -> str:

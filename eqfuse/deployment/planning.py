@@ -104,11 +104,12 @@ def plan_deployment(job: Job) -> Deployment:
             run = replace(deployed.run, clock=run.clock, warnings=run.warnings, sizes=run.sizes)
             emitted = replace(run.emit(as_functions=False), model=prepared)
             notes.append("No rewrite is predicted to help ATC here, so the graph is left as it was.")
+    beaten = optimum.main.plan.cost > deployed.cost * (1 + _NOISE)  # as when that search ran out of time
     section = {
         "original": original.cost,
         "output": deployed.cost,
-        "unrestricted": optimum.main.plan.cost,
-        "unrestricted_status": "optimal" if optimum.main.proven else "feasible",
+        "unrestricted": min(optimum.main.plan.cost, deployed.cost),
+        "unrestricted_status": "optimal" if optimum.main.proven and not beaten else "feasible",
         "gap": fusions_behind(deployed.run.main.plan, optimum.main.plan, origins, restricted.target),
         "switched_off": sorted({name for _, name in deployed.switches.entries.keys() - switches.entries.keys()}),
         "opset": prepared.opset_imports[""],
@@ -145,7 +146,7 @@ def _unrestricted(job: Job, options: SearchOptions, settings: Settings) -> Setti
     free = resolve(job.target, strategy, **options)
     if isinstance(free.target, Pricer) and isinstance(gate := free.target.target, Switched):
         free = replace(free, target=Pricer(gate.with_takeovers()))  # or ATC could beat the optimum
-    return replace(free, time_limit=settings.time_limit, pinned=settings.pinned, warnings=())
+    return replace(free, time_limit=settings.time_limit, warnings=())  # no node is pinned, as none is for ATC
 
 
 def _emulate(job: Job, model: ir.Model, switches: Switches) -> Emulated:

@@ -104,6 +104,7 @@ def _job(command: Command, options: SearchOptions) -> Job:
         "precision": precision,
     }
     named = named_nodes(model, command)
+    named = replace(named, notes=(*sizes.notes, *named.notes))
     return Job(model, command["model"], command["soc_version"], "optimal", options, named, sizes.gear, "--input_shape")
 
 

@@ -3,11 +3,13 @@
 import copy
 from collections.abc import Sequence
 
+from eqfuse.egraph.binding import Makers, matches_at
 from eqfuse.egraph.kernels import Kernel, Price, Target
+from eqfuse.egraph.normal_form import normalise
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.pricing import Pricer
 from eqfuse.egraph.rules import RuleSet
-from eqfuse.egraph.terms import Node, Refusal
+from eqfuse.egraph.terms import Node, Refusal, Value
 from eqfuse.rewrites.atc.emulation import Emulation, occurrences
 from eqfuse.rewrites.atc.flow import Flow
 from eqfuse.rewrites.atc.passes import Pass, Stage, in_order
@@ -49,34 +51,57 @@ class Switched:
             return Refusal(f"ATC would see {unknown.name} written out")
         if isinstance(price, Refusal) or len(kernel.nodes) == 1:
             return price
-        if self._passes_only:
-            return price if is_formed(kernel, self._on) else Refusal("no pass of ATC that is on forms it")
-        barred = self.barred(kernel)
+        if self._passes_only and not is_formed(kernel, self._on):
+            return Refusal("no pass of ATC that is on forms it")
+        barred = self._dodged(kernel) if self._passes_only else self.barred(kernel)
         return price if barred is None else Refusal(f"it contains the pattern of {barred.name}, which is off")
 
     def barred(self, kernel: Kernel) -> Pass | None:
         """The pass that, being off, keeps a search from forming `kernel`."""
-        off = next((atc_pass for atc_pass in self._off if self._contains(kernel, atc_pass)), None)
+        kernel = Kernel.of(map(_as_matmul, kernel.nodes), kernel.stores)
+        flow = Flow(kernel.nodes, kernel.stores)
+        off = next((atc_pass for atc_pass in self._off if self._contains(flow, atc_pass, flow.makers)), None)
         if off is None or is_formed(kernel, [on for on in self._on if self._takeovers or on.rank < off.rank]):
-            return None
+            return self._dodged(kernel)
         return off
+
+    def _dodged(self, kernel: Kernel) -> Pass | None:
+        """A pass that is off, whose pattern is there but for what ATC would fold into a Conv first."""
+        flow = Flow(kernel.nodes, kernel.stores)
+        behind: dict[Value, Sequence[Node]] = {}
+
+        def makers(value: Value) -> Sequence[Node]:
+            return behind.get(value) or flow.makers(value)
+
+        for node in kernel.nodes if self._off else ():
+            for folding in (on for on in self._on if on.into_conv and node.name in on.roots):
+                for match in matches_at(folding.pattern, node, makers):
+                    behind[node.output] = match.nodes[1:]
+        hidden = (off for off in self._off if not off.rules and self._contains(flow, off, makers))
+        return next((off for off in hidden if not self._contains(flow, off, flow.makers)), None) if behind else None
 
     def formed_by(self, kernel: Kernel) -> Pass | None:
         """The pass that is on and completes `kernel`."""
         return next((on for count, on in enumerate(self._on, 1) if is_formed(kernel, self._on[:count])), None)
 
-    def _contains(self, kernel: Kernel, atc_pass: Pass) -> bool:
-        flow = Flow(kernel.nodes, kernel.stores)
+    def _contains(self, flow: Flow, atc_pass: Pass, makers: Makers) -> bool:
         if atc_pass.in_place:
-            joined = {value for node in filter(joins_channels, kernel.nodes) for value in node.inputs}
-            branches = filter(None, (branch(atc_pass, value, flow.makers) for value in flow.maker))
+            joined = {value for node in filter(joins_channels, flow.position) for value in node.inputs}
+            branches = filter(None, (branch(atc_pass, value, makers) for value in flow.maker))
             return any(match.root in joined or match["split"] for match in branches)
         fixed = [other for other in self._on if not other.switchable and other.stage is Stage.GRAPH]
         return any(
             not is_formed(flow.kernel(set(match.nodes)), fixed)  # a quantised layer is one operator, come what may
-            for root in kernel.nodes
-            for match in occurrences(atc_pass, flow, root)
+            for root in flow.position
+            for match in occurrences(atc_pass, flow, root, makers)
         )
+
+
+def _as_matmul(node: Node) -> Node:
+    """An Einsum stands for a MatMul, so a rewrite from one to the other does not evade a switch."""
+    if node.name != "Einsum" or len(node.inputs) != 2:
+        return node
+    return Node(normalise("MatMul", node.inputs, {})[0], node.inputs, node.outputs)
 
 
 def _is_written_out(node: Node) -> bool:

@@ -71,6 +71,7 @@ class Pass(Switch):
     check: Callable[[Match, Flow], bool] | None = None
     rules: tuple[str, ...] = ()
     detours: tuple[str, ...] = ()  # rules that lead to the same result, and so go off with the pass
+    into_conv: bool = False  # the last node of a match vanishes into its Conv, so later passes see the Conv alone
     in_place: bool = False  # `pattern` is each operand of a Concat, which then launches no kernel: see `strides`
 
     @property

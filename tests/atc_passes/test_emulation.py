@@ -185,3 +185,19 @@ def test_rules_and_docs_list_every_pass():
     assert "fold_batch_norm" in rows["ConvBatchnormFusionPass"]
     page = (Path(__file__).parents[2] / "docs" / "atc-passes.md").read_text(encoding="utf-8")
     assert [name for name in rows if f"`{name}`" not in page] == []
+
+
+@pytest.mark.parametrize("emit", ["functions", "atc"])
+@pytest.mark.parametrize(
+    "between", ["BatchNormalization(c, bias, bias, bias, variance)", "Add(c, channel)", "Mul(c, channel)"]
+)
+def test_a_search_does_not_dodge_a_switch_by_leaving_an_operator_unfolded(between, emit):
+    model = Model(f"c = Conv(x, w) b = {between} s = Sigmoid(b) y = Mul(b, s)")
+    result = optimized(model, "optimal", {"TbeConvSigmoidMulQuantFusionPass": False}, emit=emit)
+    assert not any("Conv" in ops and ("Swish" in ops or ops[-2:] == ["Sigmoid", "Mul"]) for ops in kernels(result))
+
+
+def test_a_search_does_not_dodge_a_switch_by_an_einsum():
+    nodes = "a = Transpose<perm=[0,2,1,3]>(x) b = Transpose<perm=[0,2,3,1]>(z) p = MatMul(a, b) y = Relu(p)"
+    switches = {"TbeFullyconnectionElemwiseDequantFusionPass": False}
+    assert ["Relu"] in kernels(optimized(Model(nodes, "float[1,8,32,32] y"), "optimal", switches))

@@ -206,3 +206,18 @@ def test_bad_commands_write_nothing(line, cause):
     with pytest.raises(eqfuse.InputError, match=cause):
         eqfuse.atc(line)
     assert [path.name for path in Path().iterdir()] == ["m.onnx"]
+
+
+def test_named_nodes_do_not_put_the_optimum_above_atc():
+    Path("keep.cfg").write_text("scale\ncopy\n")
+    times = eqfuse.atc(f"{BASE} --keep_dtype=keep.cfg --soc_version=Ascend910B4", verify=False).report["atc"]
+    assert times["unrestricted"] <= times["output"] <= times["original"]
+    assert times["unrestricted_status"] == "optimal"
+
+
+def test_a_shape_that_overrules_the_models_gets_a_note():
+    def notes(shape):
+        return eqfuse.atc(f"{BASE} --input_shape=x:{shape}", verify=False).report["atc"]["notes"]
+
+    assert notes("2,16,8,8") == ["--input_shape gives 'x' the shape [2, 16, 8, 8], where the model has [1, 16, 8, 8]."]
+    assert not notes("1,16,8,8")

@@ -74,7 +74,7 @@ def test_the_output_is_never_predicted_to_be_slower(monkeypatch):
     worse = parse("g (float[64,64] x) => (float[64,64] y) { a = Abs(x) y = Transpose(a) }")
     models, search = [worse], planning.run_search
     monkeypatch.setattr(
-        planning, "run_search", lambda model, settings: search(models.pop() if models else model, settings)
+        planning, "run_search", lambda model, *args, **flags: search(models.pop() if models else model, *args, **flags)
     )
     result = eqfuse.optimize(plain, emit="atc")
     assert operators(result.model) == {"Transpose": 1}
