@@ -51,10 +51,10 @@ class Run:
         plans = {outcome.program: outcome.plan for outcome in self.outcomes}
         if self.settings.measured is None:
             return emit(self.working, self.main.program, plans, as_functions=as_functions)
-        from eqfuse.backends.measured.separation import keep_apart
+        from eqfuse.backends.measured.finishing import finish
 
         emitted = emit(self.working, self.main.program, plans, as_functions=False)  # as its kernels were timed
-        keep_apart(emitted, plans.values())
+        finish(emitted, plans.values())
         return emitted
 
 

@@ -51,7 +51,7 @@ class Probe:
                 model.graph.input.append(declared)
             else:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(self._elements(value), declared.name))
-        return model.SerializeToString()
+        return bytes(model.SerializeToString())
 
     def feed(self) -> dict[str, Array]:
         return {name: self._elements(value) for name, value in self.operands.items() if value.const is None}

@@ -74,8 +74,9 @@ class OnnxRuntime:
         probe = probe_of(kernel)
         if probe is None:
             self.counts["untimeable"] += 1
-        if (measured := probe and self._measurement(probe)) is None:
-            return self._estimate(kernel, must_fuse=must_fuse, failed=probe is None or probe.key in self._seen)
+            return self._estimate(kernel, must_fuse=must_fuse, failed=True)
+        if (measured := self._measurement(probe)) is None:
+            return self._estimate(kernel, must_fuse=must_fuse, failed=probe.key not in self._skipped)
         if must_fuse and len(measured.runs_as) != 1:
             return Refusal(f"onnxruntime runs this as {' and '.join(measured.runs_as) or 'nothing'}")
         cost = DISPATCH + max(measured.microseconds - self._overhead * len(measured.runs_as), 0)
@@ -101,8 +102,8 @@ class OnnxRuntime:
         return measured.microseconds if measured else 0.0
 
     def _measurement(self, probe: Probe) -> Measurement | None:
-        if probe.key in self._seen:
-            return self._seen[probe.key]
+        if probe.key in self._seen or probe.key in self._skipped:
+            return self._seen.get(probe.key)
         if (measured := self._cache.get(probe.key)) is not None:
             self.counts["cached"] += 1
         elif self.seconds + self._estimates.of(probe.kernel) / 1e5 >= self.budget:  # it takes about ten runs

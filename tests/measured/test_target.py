@@ -97,6 +97,12 @@ def test_a_pad_and_an_activation_join_their_conv():
     assert not result.model.functions
 
 
+def test_inner_shapes_are_left_out_but_not_the_interface():
+    model = parse(SILU)
+    graph = optimized(model).model.graph
+    assert (list(graph.value_info), graph.input, graph.output) == ([], model.graph.input, model.graph.output)
+
+
 def test_a_fusion_that_measures_slower_is_kept_from_happening(tmp_path):
     fused = optimized(RESIDUAL)
     assert as_run(fused.model, tmp_path) == {"SkipLayerNormalization": 1}
