@@ -11,7 +11,6 @@
 
 import onnx
 
-from eqfuse.backends.emit_functions import FIRST_IR_VERSION
 from eqfuse.egraph.binding import matches_as_written
 from eqfuse.egraph.constants import Array
 from eqfuse.egraph.errors import InputError
@@ -35,6 +34,7 @@ from eqfuse.egraph.rules import Match, Partition, composite, kernel_rule, rule
 from eqfuse.egraph.terms import Node, Refusal, Value
 from eqfuse.files import load_model, to_proto
 from eqfuse.inlining import name_nodes
+from eqfuse.outlining import allow_functions
 from eqfuse.partitioning import apply_partitions
 from eqfuse.settings import ModelSource
 from eqfuse.user_rules import admit, check_pattern
@@ -86,7 +86,5 @@ def partition(model: ModelSource, *rules: Partition) -> onnx.ModelProto:
     loaded = load_model(model)
     name_nodes(loaded)
     if apply_partitions(loaded, [admit(given) for given in rules], dynamic_dims(loaded)).taken:
-        if loaded.ir_version < 4:  # where an initializer had to be an input too; later, that makes it a mere default
-            loaded.graph.inputs[:] = [value for value in loaded.graph.inputs if value.const_value is None]
-        loaded.ir_version = max(loaded.ir_version, FIRST_IR_VERSION)
+        allow_functions(loaded)
     return to_proto(loaded)

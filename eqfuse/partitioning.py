@@ -1,7 +1,8 @@
 """Partitioning: each match of a user's pattern in the input graph becomes a call of a named function."""
 
+import itertools
 from collections import Counter
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +18,7 @@ from eqfuse.egraph.lifting import Program, bodies_of, lift
 from eqfuse.egraph.rules import Gate, Match, Partition, Refused
 from eqfuse.egraph.saturation import declined
 from eqfuse.egraph.terms import Node, Value
+from eqfuse.outlining import Outliner
 
 
 @dataclass
@@ -37,7 +39,7 @@ def apply_partitions(model: ir.Model, rules: Sequence[Partition], sizes: Mapping
     done = Partitioned()
     if not rules:
         return done
-    outliner = _Outliner(model)
+    outliner, names = Outliner(model), Names(node.name for node in model.graph.all_nodes())
     for program in list(_programs(lift(model, sizes))):
         written = program.graph.written
         done.graphs.append(written)
@@ -55,7 +57,8 @@ def apply_partitions(model: ir.Model, rules: Sequence[Partition], sizes: Mapping
                 else:
                     owners.update(dict.fromkeys(nodes, nodes))
                     body = _body(sorted(nodes, key=position.__getitem__), match.roots, written)
-                    outliner.outline(body, rule, {**rule.attributes, **(answer if isinstance(answer, Mapping) else {})})
+                    attributes = {**rule.attributes, **(answer if isinstance(answer, Mapping) else {})}
+                    _outline(outliner, body, rule, attributes).name = names.claim([], rule.composite)
                     done.taken.append((rule.name, match))
     model.graph.sort()
     return done
@@ -97,67 +100,16 @@ def _body(nodes: Sequence[Node], roots: Sequence[Value], written: InputGraph) ->
     return Kernel.of(nodes, dict.fromkeys([*roots, *escaping]))
 
 
-class _Outliner:
-    def __init__(self, model: ir.Model) -> None:
-        self._model = model
-        self._node_names = Names(node.name for node in model.graph.all_nodes())
-        self._function_names = Names()
-        for function in model.functions.values():
-            self._function_names.reserve(function.name)
-        self._functions: dict[Hashable, ir.Function] = {}
-
-    def outline(self, body: Kernel, rule: Partition, attributes: Mapping[str, Any]) -> None:
-        sources = [node.source for node in body.nodes if node.source is not None]
-        made = {value.name: value for source in sources for value in source.outputs}
-        results = [made[value.names[0]] for value in body.stores]
-        read = (value for source in sources for value in source.inputs if value is not None)
-        arguments = list(dict.fromkeys(value for value in read if value.producer() not in sources))
-        try:
-            attrs = ir.convenience.convert_attributes(attributes)
-        except (TypeError, ValueError) as error:
-            where = f"An attribute of the rule {rule.name} at {rule.origin}"
-            raise InputError(f"{where} cannot be stored; use numbers, strings or lists of one of them.") from error
-        function = self._function(rule, sources, arguments, results, attrs)
-        call = ir.Node(function.domain, function.name, arguments, attrs, num_outputs=len(results))
-        call.name = self._node_names.claim([], rule.composite)
-        foreign.attach_body(call, body)
-        graph = sources[0].graph
-        assert graph is not None
-        ir.convenience.replace_nodes_and_values(graph, sources[-1], sources, [call], results, call.outputs)
-
-    def _function(
-        self,
-        rule: Partition,
-        sources: Sequence[ir.Node],
-        arguments: Sequence[ir.Value],
-        results: Sequence[ir.Value],
-        attrs: Sequence[ir.Attr],
-    ) -> ir.Function:
-        """Matches with the same body share a function. Another body takes the name with a number."""
-        local = {value: ir.Value(name=f"in{i}") for i, value in enumerate(arguments)}
-        nodes = []
-        for source in sources:
-            for value in source.outputs:
-                local[value] = ir.Value(name=value.name and f"t{len(local) - len(arguments)}")
-            inputs, outputs = [value and local[value] for value in source.inputs], [local[v] for v in source.outputs]
-            own = list(source.attributes.values())
-            nodes.append(ir.Node(source.domain, source.op_type, inputs, own, outputs=outputs, overload=source.overload))
-        key = (
-            rule.domain,
-            rule.composite,
-            *(ir.serde.serialize_node(node).SerializeToString() for node in nodes),
-            *(local[value].name for value in results),
-            *(attr.name for attr in attrs),
-        )
-        if key not in self._functions:
-            imports = {d: v for d, v in self._model.opset_imports.items() if any(node.domain == d for node in nodes)}
-            parameters, returned = [local[value] for value in arguments], [local[value] for value in results]
-            function = self._functions[key] = ir.Function(
-                rule.domain,
-                self._function_names.claim([rule.composite], rule.composite),
-                graph=ir.Graph(parameters, returned, nodes=nodes, opset_imports=imports),
-                attributes=[ir.Attr(attr.name, attr.type, None) for attr in attrs],
-            )
-            self._model.functions[function.identifier()] = function
-            self._model.opset_imports.setdefault(rule.domain, 1)
-        return self._functions[key]
+def _outline(outliner: Outliner, body: Kernel, rule: Partition, attributes: Mapping[str, Any]) -> ir.Node:
+    """Matches with the same body share a function. Another body takes the name with a number."""
+    sources = [node.source for node in body.nodes if node.source is not None]
+    made = {value.name: value for source in sources for value in source.outputs}
+    try:
+        attrs = ir.convenience.convert_attributes(attributes)
+    except (TypeError, ValueError) as error:
+        where = f"An attribute of the rule {rule.name} at {rule.origin}"
+        raise InputError(f"{where} cannot be stored; use numbers, strings or lists of one of them.") from error
+    spellings = ((rule.domain, f"{rule.composite}_{n}" if n else rule.composite) for n in itertools.count())
+    call = outliner.outline(sources, [made[value.names[0]] for value in body.stores], spellings, attrs)
+    foreign.attach_body(call, body)
+    return call
