@@ -18,10 +18,10 @@ from eqfuse.egraph.patterns import (
     Several,
     Unlike,
     Var,
-    parts_of,
 )
 from eqfuse.egraph.rules import Match
 from eqfuse.egraph.terms import ABSENT, Node, Refusal, Value
+from eqfuse.egraph.variants import parts_of
 
 
 class Site(NamedTuple):
@@ -212,7 +212,9 @@ def _fit(pattern: Pattern, value: Value, state: _State, sites: _Sites) -> Iterat
             if pattern.head.fits(site.node.op):
                 yield from _fit_call(pattern, site, value, state, sites)
     elif isinstance(pattern, Checked):
-        if pattern.check(value):
+        if value.type.shape is None:  # the operator comes first, so that a check of its result may ask for the rank
+            yield from (after for after in _fit(pattern.inner, value, state, sites) if pattern.check(value))
+        elif pattern.check(value):
             yield from _fit(pattern.inner, value, state, sites)
     elif isinstance(pattern, Bound):
         if (assigned := _assign(state, pattern.variable, value)) is not None:

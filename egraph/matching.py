@@ -7,9 +7,11 @@ from functools import cache
 from eqfuse.egraph.binding import Site, match_sites, sites_of
 from eqfuse.egraph.engine import ABSENT_HANDLE, Atom, Engine, Row
 from eqfuse.egraph.graph import EGraph
-from eqfuse.egraph.patterns import Bound, Call, Checked, Head, InContext, Pattern, Var, core, parts_of, variants
+from eqfuse.egraph.heads import Head
+from eqfuse.egraph.patterns import Bound, Call, Checked, InContext, Pattern, Var
 from eqfuse.egraph.rules import Match, Rule
 from eqfuse.egraph.terms import Node, Value
+from eqfuse.egraph.variants import core, parts_of, variants
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,7 @@ Negation and readers are judged on the input graph; a value that only a rewrite 
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from types import EllipsisType
 from typing import Any, TypeAlias
@@ -19,8 +18,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx_ir as ir
 
+from eqfuse.egraph.heads import Head
 from eqfuse.egraph.operators import OPERATORS, Operator
-from eqfuse.egraph.terms import Op, Value
+from eqfuse.egraph.terms import Value
 
 
 class Pattern:
@@ -134,32 +134,6 @@ class Rest(Pattern):
 
 
 @dataclass(frozen=True)
-class Head:
-    """What a pattern asks of an op: one of these operators, with these attributes."""
-
-    names: frozenset[str]
-    attrs: tuple[tuple[str, Any], ...] = ()  # each a value, or a test of one
-    domain: str = ""
-    loose: bool = False  # in any domain, with or without a normal form; and any operator, if there are no names
-
-    def fits(self, op: Op) -> bool:
-        if op.name not in self.names or op.domain != self.domain:
-            if not self.loose or (self.names and op.name not in self.names):
-                return False
-        elif op.operator is None and not op.domain and op.name in OPERATORS and not self.loose:
-            return False  # a known operator that has no normal form here
-        return all(attribute_fits(op.attrs.get(key), wanted) for key, wanted in self.attrs)
-
-
-def attribute_fits(found: Any, wanted: Any) -> bool:
-    if callable(wanted):
-        return found is not None and bool(wanted(found))
-    if isinstance(wanted, float) and isinstance(found, float):
-        return bool(np.float32(found) == np.float32(wanted))  # ONNX's attributes have single precision
-    return bool(found == wanted)
-
-
-@dataclass(frozen=True)
 class Call(Pattern):
     head: Head
     operands: tuple[Pattern, ...]
@@ -225,11 +199,6 @@ def outputs(*parts: Pattern) -> Pattern:
     if not parts:
         raise TypeError("`outputs` needs a pattern")
     return parts[0] if len(parts) == 1 else Several(parts)
-
-
-def in_order(pattern: Pattern) -> Pattern:
-    """`pattern` with every operand matched by position, even where an operator commutes."""
-    return transform(pattern, lambda part: replace(part, ordered=True) if isinstance(part, Call) else part)
 
 
 def element_type(dtype: str | ir.DataType) -> ir.DataType:
@@ -325,60 +294,3 @@ def any_of(*names: str, where: Callable[[Operator], object] | None = None) -> Ca
     """Stands for any of the operators named, or for any in the table that passes `where`."""
     chosen = frozenset(names) | {name for name, operator in OPERATORS.items() if where and where(operator)}
     return lambda *operands, **attrs: call(chosen, operands, attrs)
-
-
-def variants(pattern: Pattern) -> Iterator[Pattern]:
-    """The patterns without alternatives that together match what `pattern` does."""
-    match pattern:
-        case Either(options):
-            for option in options:
-                yield from variants(option)
-        case Call(operands=operands):
-            for choice in itertools.product(*map(variants, operands)):
-                yield replace(pattern, operands=choice)
-        case Omissible(inner):
-            for variant in variants(inner):
-                yield variant if isinstance(core(variant), Call) else Omissible(variant)
-            if any(isinstance(core(variant), Call) for variant in variants(inner)):
-                yield Omissible(ANY.where(lambda value: False))
-        case Checked(inner) | Bound(inner) | InContext(inner):
-            for variant in variants(inner):
-                yield replace(pattern, inner=variant)
-        case Several(parts):
-            yield from map(Several, itertools.product(*map(variants, parts)))
-        case _:
-            yield pattern
-
-
-def core(pattern: Pattern) -> Pattern:
-    """`pattern` without the checks and bindings around it."""
-    while isinstance(pattern, Checked | Bound | InContext):
-        pattern = pattern.inner
-    return pattern
-
-
-def parts_of(pattern: Pattern) -> tuple[Pattern, ...]:
-    """The pattern of each result."""
-    return pattern.parts if isinstance(pattern, Several) else (pattern,)
-
-
-def transform(pattern: Pattern, change: Callable[[Pattern], Pattern]) -> Pattern:
-    """`pattern` with `change` applied to everything in it, innermost first."""
-
-    def each(patterns: Sequence[Pattern]) -> tuple[Pattern, ...]:
-        return tuple(transform(inner, change) for inner in patterns)
-
-    match pattern:
-        case Either(options):
-            pattern = Either(each(options))
-        case Several(parts):
-            pattern = Several(each(parts))
-        case Call(operands=operands):
-            pattern = replace(pattern, operands=each(operands))
-        case InContext(inner, Unlike() | Followed() as condition):
-            pattern = InContext(
-                transform(inner, change), replace(condition, pattern=transform(condition.pattern, change))
-            )
-        case Checked(inner) | Bound(inner) | InContext(inner) | Omissible(inner):
-            pattern = replace(pattern, inner=transform(inner, change))
-    return change(pattern)

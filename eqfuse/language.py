@@ -22,7 +22,6 @@ from eqfuse.egraph.patterns import (
     any_of,
     any_operator,
     constant,
-    in_order,
     maybe,
     optional,
     outputs,
@@ -32,6 +31,7 @@ from eqfuse.egraph.patterns import (
 )
 from eqfuse.egraph.rules import Match, Partition, composite, kernel_rule, rule
 from eqfuse.egraph.terms import Node, Refusal, Value
+from eqfuse.egraph.variants import in_order
 from eqfuse.files import load_model, to_proto
 from eqfuse.inlining import name_nodes
 from eqfuse.outlining import allow_functions

@@ -9,21 +9,10 @@ from typing import Any, TypeVar
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.normal_form import NEWEST, attribute_types, takes_axes
 from eqfuse.egraph.operators import OPERATORS
-from eqfuse.egraph.patterns import (
-    Bound,
-    Call,
-    Checked,
-    Pattern,
-    Rest,
-    Several,
-    Var,
-    core,
-    parts_of,
-    transform,
-    variants,
-)
+from eqfuse.egraph.patterns import Bound, Call, Checked, Pattern, Rest, Several, Var
 from eqfuse.egraph.rules import PatternRule, Rule
 from eqfuse.egraph.terms import Refusal, Value
+from eqfuse.egraph.variants import core, parts_of, transform, variants
 from eqfuse.user_files import reporting
 
 _AnyRule = TypeVar("_AnyRule", bound=PatternRule)

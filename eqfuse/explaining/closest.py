@@ -6,24 +6,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from eqfuse.egraph.binding import Pending, counts_from_end, matches_as_written, objection, sites_of
+from eqfuse.egraph.heads import Head, attribute_fits
 from eqfuse.egraph.input_graph import InputGraph
 from eqfuse.egraph.operators import OPERATORS
-from eqfuse.egraph.patterns import (
-    Bound,
-    Call,
-    Checked,
-    Either,
-    Head,
-    InContext,
-    Omissible,
-    Pattern,
-    Rest,
-    Var,
-    attribute_fits,
-    parts_of,
-    variants,
-)
+from eqfuse.egraph.patterns import Bound, Call, Checked, Either, InContext, Omissible, Pattern, Rest, Var
 from eqfuse.egraph.terms import ABSENT, Node, Value
+from eqfuse.egraph.variants import parts_of, variants
 from eqfuse.explaining.answers import shortened, times
 
 _MOST_VARIANTS = 256  # alternatives multiply

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from eqfuse.egraph import patterns, terms
+from eqfuse.egraph.heads import attribute_fits
 from eqfuse.egraph.operators import OPERATORS
 from eqfuse.egraph.patterns import ANY, Call, Either, Var
 from eqfuse.egraph.rules import Match
 from eqfuse.egraph.terms import Value
+from eqfuse.egraph.variants import in_order
 from eqfuse.ge import vocabulary
 from eqfuse.ge.builder import BuiltNode
 from eqfuse.ge.definitions import Reading, Seen
@@ -63,7 +65,7 @@ class Translation:
         if not all(output.node in self._operators for output in graph.outputs):
             raise ValueError(f"an output of the pattern {graph.name} is no operator's")
         self._visited: set[Node] = set()
-        self.pattern = patterns.in_order(patterns.outputs(*map(self._operator, graph.outputs)))
+        self.pattern = in_order(patterns.outputs(*map(self._operator, graph.outputs)))
 
     def _variable(self, node: Node, role: str = "") -> Var:
         return Var(f"{node.name}{role} of {self._prefix}")
@@ -181,5 +183,5 @@ def _equal(found: Any, wanted: Any, rank: int) -> bool:
     if rank:
         return np.array_equal(np.mod(found, rank), np.mod(wanted, rank))
     if isinstance(wanted, float):
-        return patterns.attribute_fits(found, wanted)
+        return attribute_fits(found, wanted)
     return np.array_equal(found, wanted)

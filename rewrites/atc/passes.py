@@ -6,9 +6,10 @@ from enum import Enum, Flag, StrEnum, auto
 from functools import cached_property
 from typing import TypeAlias
 
-from eqfuse.egraph.patterns import Call, Either, Pattern, core
+from eqfuse.egraph.patterns import Call, Either, Pattern
 from eqfuse.egraph.rules import Match, Switch
 from eqfuse.egraph.terms import Node
+from eqfuse.egraph.variants import core
 from eqfuse.rewrites.atc.flow import Flow
 from eqfuse.rewrites.atc.pieces import is_static
 
