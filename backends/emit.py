@@ -145,7 +145,9 @@ class _GraphWriter:
         """The ONNX value for a class, under the name of an output or of the model's own tensor."""
         if value in self._outputs:
             return self._outputs[value]
-        return self._new_value(value, [None if source is None else source.name, *value.names], "const" if value.const else "value")
+        return self._new_value(
+            value, [None if source is None else source.name, *value.names], "const" if value.const else "value"
+        )
 
     def _constant(self, value: Value) -> ir.Value:
         if value.const is None:

@@ -51,7 +51,8 @@ def defaults(name: str, opset: int) -> Mapping[str, Any]:
 @cache
 def attribute_types(name: str, opset: int) -> Mapping[str, ir.AttributeType]:
     found = schema(name, opset)
-    return {} if found is None else {key: ir.AttributeType[attribute.type.name] for key, attribute in found.attributes.items()}
+    attributes: Mapping[str, Any] = {} if found is None else found.attributes
+    return {key: ir.AttributeType(int(attribute.type)) for key, attribute in attributes.items()}
 
 
 def _frozen(value: Any) -> Any:

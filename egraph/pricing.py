@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from eqfuse.egraph.dims import Dim
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.foreign import body_of
 from eqfuse.egraph.kernels import Kernel, Price, Target
@@ -81,11 +82,15 @@ class Pricer:
         return wiring, kernel.in_place, *map(numbers.__getitem__, kernel.stores)
 
     def _form(self, node: Node) -> int:
-        form = (node.op.key, node.native, node.kind, *map(_value_form, (*node.inputs, *node.outputs)))
+        symbols: dict[Dim, int] = {}
+        form = (node.op.key, node.native, node.kind, *(_value_form(v, symbols) for v in node.inputs + node.outputs))
         number = self._form_of[node] = self._forms.setdefault(form, len(self._forms))
         return number
 
 
-def _value_form(value: Value) -> Hashable:
-    const = value.const
-    return value.type, value.sizes, value.on_host, const and (const.key if const.size <= _TINY else const.stored)
+def _value_form(value: Value, symbols: dict[Dim, int]) -> Hashable:
+    """Dynamic sizes count only as equal or not, since each layer may have unknowns of its own."""
+    const, shape = value.const, value.type.shape
+    pattern = shape and tuple(None if isinstance(n, int) else symbols.setdefault(n, len(symbols)) for n in shape)
+    held = const and (const.key if const.size <= _TINY else const.stored)
+    return value.dtype, pattern, value.sizes, value.on_host, held

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from eqfuse.egraph.operators import Kind
     from eqfuse.egraph.terms import Node, Refusal, Value
     from eqfuse.egraph_files import extract_egraph
+    from eqfuse.explaining import Explanation, explain
     from eqfuse.extract.operator_graph import OperatorGraph
     from eqfuse.extract.strategies.protocol import Strategy
-    from eqfuse.explaining import Explanation, explain
     from eqfuse.pipeline import optimize, verify
     from eqfuse.result import Result
     from eqfuse.splitting import Split, split

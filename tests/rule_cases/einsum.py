@@ -9,7 +9,7 @@ def einsum(equation, result, *shapes, dtype="float"):
     )
 
 
-def product(body, a="N,3,4,5", b="N,6,4,5", result="N,4,3,6", opset=18):
+def product(body, a="2,3,4,5", b="2,6,4,5", result="2,4,3,6", opset=18):
     return parse(f"g (float[{a}] a, float[{b}] b) => (float[{result}] y) {{ {body} }}", opset)
 
 
@@ -27,7 +27,7 @@ EXAMPLES = {
         einsum("ijk,kl->i", "N", "N,3,4", "4,5"),
         einsum("ijk->ki", "4,N", "N,3,4"),
     ],
-    "recognise_einsum": [product(SCORES), product(CONTEXT, a="N,4,3,6", result="3,N,4,5")],
+    "recognise_einsum": [product(SCORES), product(CONTEXT, a="2,4,3,6", result="3,2,4,5")],
 }
 
 NEAR_MISSES = {
@@ -36,5 +36,9 @@ NEAR_MISSES = {
         einsum("ij,jk->ik", "3,5", "3,1", "4,5"),
         einsum("ij,jk->ik", "3,5", "3,4", "4,5", dtype="int64"),
     ],
-    "recognise_einsum": [product(SCORES, opset=11), product(SCORES, b="1,6,4,5")],
+    "recognise_einsum": [
+        product(SCORES, opset=11),
+        product(SCORES, b="1,6,4,5"),
+        product(SCORES, a="N,3,4,5", b="N,6,4,5", result="N,4,3,6"),
+    ],
 }
