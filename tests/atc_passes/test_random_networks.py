@@ -62,3 +62,13 @@ def test_no_pass_that_is_off_takes_effect(seed):
     run = run_search(model, settings.as_atc() if seed % 3 == 1 else settings)
     assert off.keys().isdisjoint(atc_pass.name for atc_pass in pass_counts(run))
     assert off.keys().isdisjoint(rule for step in run.main.plan.steps for rule in step.rules)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_the_emulation_beats_a_search_only_by_a_takeover_that_it_reports(seed):
+    rng = random.Random(seed)
+    model, chip = network(rng), CHIPS[seed % len(CHIPS)]
+    switches = Switches().updated({p.name: False for p in rng.sample(PASSES, 6) if p.switchable})
+    emulated, searched = (run_search(model, resolve(chip, s, fusion_switch_file=switches)) for s in ("atc", "optimal"))
+    reported = any("in the emulated ATC" in warning for warning in emulated.warnings)
+    assert reported or searched.main.plan.cost <= emulated.main.plan.cost * (1 + 1e-9)
