@@ -133,7 +133,7 @@ def _apply(graph: EGraph, rule: Rule, match: Match, run: Saturation) -> None:
     if rule.sealed and (leak := escape(match, graph.written)) is not None:
         return _refuse(run, rule, match.nodes, Gate.BOUNDARY, leak.reason)
     trail: list[Node] = []
-    outcome: Outcome = rule.call({"trail": trail, **match.scope(graph)})
+    outcome: Outcome = rule.call({"trail": trail, "forced": rule.forced, **match.scope(graph)})
     if not outcome or isinstance(outcome, Refusal):
         gate = outcome.gate if isinstance(outcome, Stopped) else Gate.CHECK
         return None if gate is None else _refuse(run, rule, match.nodes, gate, declined(outcome))

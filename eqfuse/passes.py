@@ -42,6 +42,7 @@ class Source:
     name: str
     rules: tuple[PatternRule, ...]
     module: ModuleType | None = None
+    installed: bool = False  # behind an entry point, and so not asked for in this run
 
 
 def load_passes(passes: Passes = None) -> list[Source]:
@@ -104,7 +105,7 @@ def _installed() -> Iterator[Source]:
         rules = _defined_in(found) if isinstance(found, ModuleType) else _rules_in([found])
         rules += [rule for more in registered for rule in more]
         module = found if isinstance(found, ModuleType) else None
-        yield Source(point.value, tuple(admit(rule, point.name) for rule in rules), module)
+        yield Source(point.value, tuple(admit(rule, point.name) for rule in rules), module, installed=True)
 
 
 def _defined_in(module: ModuleType) -> list[PatternRule]:

@@ -84,7 +84,6 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-@_collector_paused()
 def dump_if_asked(run: Run) -> None:
     """With users' passes and DUMP_GE_GRAPH, write the graph before and after them, as GE does."""
     if os.environ.get("DUMP_GE_GRAPH") in ("1", "2", "3") and any(rule.origin for rule in run.settings.rules.known):
@@ -93,6 +92,7 @@ def dump_if_asked(run: Run) -> None:
         dump_graphs(run)
 
 
+@_collector_paused()
 def search_once(model: ModelSource, settings: Settings) -> Run:
     clock = Clock()
     with clock.phase("load"):

@@ -79,13 +79,14 @@ def resolve(target: FilePath | Target, strategy: str | Strategy, **options: Unpa
     if not time_limit >= 0:
         raise InputError(f"The time limit cannot be {time_limit}; give a number of seconds, or inf.")
     enable, disable = listed(options.get("enable", ())), listed(options.get("disable", ()))
-    users, force = rules_of(load_passes(options.get("passes"))), listed(options.get("force", ()))
+    sources, force = load_passes(options.get("passes")), listed(options.get("force", ()))
+    asked_for = {rule.name for source in sources if not source.installed for rule in source.rules}
     precision, rewrites = options.get("precision", "fp16"), options.get("rewrites", True)
     priced_by = resolve_target(from_file(target), precision=precision, timing_budget=time_limit / 2)
     measured = _if_measured(priced_by)
     if measured and rewrites and onnxruntime.FAMILY not in disable:
         enable.append(onnxruntime.FAMILY)
-    rules = library.select(enable, disable, rewrites=rewrites, users=users, force=force)
+    rules = library.select(enable, disable, rewrites=rewrites, users=rules_of(sources), force=force, spared=asked_for)
     switching = switch(rules, priced_by, options.get("fusion_switch_file"), disable)
     rules = switching.rules
     baselines = built_in(rules)

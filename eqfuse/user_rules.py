@@ -16,7 +16,7 @@ from eqfuse.egraph.variants import core, parts_of, transform, variants
 from eqfuse.user_files import reporting
 
 _AnyRule = TypeVar("_AnyRule", bound=PatternRule)
-_ALWAYS_THERE = ("root", "node", "match", "graph", "trail", "matches")
+_ALWAYS_THERE = ("root", "node", "match", "graph", "trail", "matches", "forced")
 
 
 def admit(rule: _AnyRule, family: str = "user") -> _AnyRule:

@@ -82,8 +82,12 @@ def select(
     rewrites: bool = True,
     users: Sequence[Switch] = (),
     force: Collection[str] = (),
+    spared: Collection[str] = (),
 ) -> RuleSet:
-    """Switch rules on and off. A name may be a family's; a rule's own name beats its family's."""
+    """Switch rules on and off. A name may be a family's; a rule's own name beats its family's.
+
+    Without `rewrites`, only those replacements stay on that are enabled by name or `spared`.
+    """
     rules = known_with(users)
     spelled = ([SPELLINGS[n].name if n in SPELLINGS else n for n in names] for names in (enable, disable, force))
     enable, disable, force = spelled
@@ -100,7 +104,7 @@ def select(
             # A rule that changes results has to be asked for by its own name.
             if name in disable or (name in enable and (rule.exact or name == rule.name)):
                 return name in enable
-        return rule.enabled and (rewrites or not (isinstance(rule, Rule) or rule in FOLDING))
+        return rule.enabled and (rewrites or rule.name in spared or not (isinstance(rule, Rule) or rule in FOLDING))
 
     enabled = frozenset(rule.name for rule in rules if is_on(rule))
     forced = [rule for rule in rules if rule.name in enabled and (rule.name in force or rule.family in force)]

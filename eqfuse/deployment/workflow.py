@@ -22,6 +22,7 @@ from eqfuse.inlining import name_nodes
 from eqfuse.pipeline import Feed, check_destinations, verified
 from eqfuse.report import build_report
 from eqfuse.result import Result
+from eqfuse.run import dump_if_asked
 from eqfuse.rewrites.atc.switch_file import read_switches, with_optimization_switch
 from eqfuse.rewrites.atc.switches import Switches
 from eqfuse.settings import FilePath, SearchOptions
@@ -61,6 +62,7 @@ def atc(
     job.named.expose(job.model)
     found = plan_deployment(job)
     run, emitted = found.run, found.emitted
+    dump_if_asked(run)
     verdict = Verdict("unverified", "Verification was switched off.")
     if verify:
         with run.clock.phase("verify"):

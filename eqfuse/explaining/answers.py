@@ -99,8 +99,9 @@ class Inquiry:
         doubt = "" if proven and self.report["status"] == "optimal" else ", among the plans found"
         if not extra:
             return f"the same cost{doubt}"
-        share = f" ({extra / self.run.cost:+.2%})" if self.run.cost else ""
-        return f"{'dearer' if extra > 0 else 'cheaper'} by {self.amount(abs(extra))}{share}{doubt}"
+        size = self.amount(abs(extra)) if abs(extra) >= 1e-3 else f"{abs(extra):.1e} {self.run.settings.target.unit}"
+        share = f" ({extra / self.run.cost:+.2%})" if abs(extra) >= 1e-4 * self.run.cost > 0 else ""
+        return f"{'dearer' if extra > 0 else 'cheaper'} by {size}{share}{doubt}"
 
     def heading(self) -> Answer:
         facts = {key: self.report[key] for key in ("target", "strategy", "unit", "dims", "cost", "status")}

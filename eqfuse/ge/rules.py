@@ -29,6 +29,7 @@ from eqfuse.ge.passes import (
 )
 from eqfuse.ge.replacements import IllFormedError, evaluate
 from eqfuse.ge.translation import Translation, any_node, either
+from eqfuse.user_files import UserCodeError
 
 _NO_MATCH = Stopped("GE would not match this", None)
 
@@ -59,10 +60,16 @@ class _History:
 
     decided: set[Hashable] = field(default_factory=set)
     built: dict[tuple[str, str], tuple[int, int]] = field(default_factory=dict)  # by op and source: in whose turn
+    replaced: set[tuple[str, str, tuple[int, int]]] = field(default_factory=set)  # op, source and turn
 
     def shows(self, node: terms.Node, turn: tuple[int, int]) -> bool:
         """A pass sees the model and what earlier passes made of it. It was not written for the forms that we add."""
         return node.derivation is None or any(self.built.get((node.op.key, s), turn) < turn for s in node.sources)
+
+    def has_come_back(self, node: terms.Node, turn: tuple[int, int]) -> bool:
+        """Whether our rules have made an operator again that this pass replaced, and did not build itself."""
+        forms = [(node.op.key, source) for source in node.sources]
+        return any((*form, turn) in self.replaced for form in forms) and turn not in map(self.built.get, forms)
 
 
 _HISTORIES: WeakKeyDictionary[EGraph, _History] = WeakKeyDictionary()
@@ -72,9 +79,9 @@ def rule_of(registration: Registration, running: Callable[[Registration], Abstra
     """`running` is entered around the pass's methods, which may import from `ge`."""
     adapter = _Adapter(registration)
 
-    def run(match: Match, graph: EGraph) -> Outcome:
-        history = _HISTORIES.setdefault(graph, _History())
-        if not all(history.shows(node, registration.turn) for node in match.nodes):
+    def run(match: Match, graph: EGraph, forced: bool) -> Outcome:
+        history, turn = _HISTORIES.setdefault(graph, _History()), registration.turn
+        if not all(history.shows(node, turn) or (forced and history.has_come_back(node, turn)) for node in match.nodes):
             return _NO_MATCH
         with running(registration):
             return adapter.apply(match, graph.written, history)
@@ -135,6 +142,7 @@ class _Adapter:
         except IllFormedError as error:
             return Stopped(str(error), Gate.TYPE)
         history.decided.add(place)
+        history.replaced.update((n.op.key, source, self._registration.turn) for n in match.nodes for source in n.sources)
         for node in draft_nodes(results):
             for source in match.names:
                 history.built.setdefault((node.op.key, source), self._registration.turn)
@@ -155,7 +163,10 @@ class _Adapter:
         method = self._pass.replacement
         first, *others = [*inspect.signature(method).parameters] or [""]
         if first != "inputs":
-            return checked_graph(_call(method, subject, context))
+            if (graph := _call(method, subject, context)) is None:
+                origin, name = self._registration.origin, self._registration.name
+                raise UserCodeError(f"{origin}: the replacement of the pass {name} returned None; return a graph.")
+            return checked_graph(graph)
         inputs = PatternInputs(f"{type(self._pass).__name__}_replacement")
         return inputs.graph_of(
             method(inputs, *([context] if others == ["context"] else [subject, context][: len(others)]))

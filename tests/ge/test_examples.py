@@ -29,7 +29,7 @@ def counts(result, name):
 @pytest.mark.parametrize(("number", "left"), [(0, {"Relu": 1}), (1, {"Add": 1, "Relu": 1})])
 def test_add_zero(number, left):
     model = parse(ADD, c=np.float32([number]))
-    result = simplify(model, passes=EXAMPLES / "ge_add_zero.py", rewrites=False, enable=["AddZero"])
+    result = simplify(model, passes=EXAMPLES / "ge_add_zero.py", rewrites=False)
     assert operators(result.model) == left
     assert counts(result, "AddZero") == (1 - number, 1 - number)
 
@@ -37,7 +37,7 @@ def test_add_zero(number, left):
 @pytest.mark.parametrize("operands", ["p, b", "b, p"])
 def test_matmul_add(operands):
     model = parse(f"g (float[N,8] x) => (float[N,4] y) {{ p = MatMul(x, w) y = Add({operands}) }}", w=(8, 4), b=(4,))
-    result = simplify(model, passes=EXAMPLES / "ge_matmul_add.py", rewrites=False, enable=["MatMulAddToGemm"])
+    result = simplify(model, passes=EXAMPLES / "ge_matmul_add.py", rewrites=False)
     assert operators(result.model) == {"Gemm": 1}
     assert counts(result, "MatMulAddToGemm") == (1, 1)
 
@@ -48,6 +48,32 @@ def test_grouped_conv(weights):
     assert operators(simplify(model, passes=passes).model) == {"Conv": 1}
     forced = simplify(model, passes=passes, force=["SplitGroupedConv"])
     assert operators(forced.model) == {"Split": 1, "Conv": 3, "Concat": 1}
+
+
+@pytest.mark.parametrize("strategy", ["optimal", "tvm"])
+def test_our_rules_do_not_undo_a_forced_pass(strategy):
+    text = "g (float[1,4,8,8] x) => (float[1,6,8,8] y) { c = Conv<group=2>(x, w, b) y = Add(c, k) }"
+    model = parse(text, w=(6, 2, 1, 1), b=(6,), k=(1, 6, 1, 1))
+    options = {"force": "SplitGroupedConv", "strategy": strategy, "emit": "flat"}
+    result = eqfuse.optimize(model, passes=EXAMPLES / "ge_grouped_conv.py", **options)
+    assert [node["group"] for node in result.plan.nodes if node.name == "Conv"] == [1, 1]
+    assert result.report["forced"]["extra_cost"] > 0
+
+
+def test_an_atc_command_dumps_graphs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DUMP_GE_GRAPH", "1")
+    monkeypatch.setenv("ASCEND_GE_PY_PASS_PATH", str(EXAMPLES / "ge_add_zero.py"))
+    onnx.save(parse(ADD, c=np.float32([0])), "m.onnx")
+    eqfuse.atc("pyatc --model=./m.onnx --framework=5 --soc_version=Ascend310P3 --output=./out")
+    before, after = (text_format.Parse(f.read_text(), onnx.ModelProto()) for f in sorted(tmp_path.glob("*.pbtxt")))
+    assert (operators(before), operators(after)) == ({"Add": 1, "Relu": 1}, {"Relu": 1})
+
+
+def test_a_replacement_that_returns_nothing_is_named_with_its_line(tmp_path):
+    passes = write(tmp_path, source("def replacement(self, node):\n    ...", op_types=["Relu"]))
+    with pytest.raises(eqfuse.InputError, match=r"passes.py:5: the replacement of the pass P returned None"):
+        simplify(parse(ADD, c=(4,)), passes=passes)
 
 
 def test_the_command_line_takes_passes_from_the_environment_and_dumps_graphs(tmp_path):

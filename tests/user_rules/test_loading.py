@@ -1,5 +1,6 @@
 """Where users' rules come from, and how their mistakes are reported."""
 
+import gc
 import re
 import sys
 
@@ -39,6 +40,18 @@ def test_files_folders_packages_and_the_environment(tmp_path, monkeypatch):
     assert loaded([a]) == ["first", "third"]
 
 
+def test_a_file_may_import_every_operator_at_once(tmp_path):
+    path = write(tmp_path / "a.py", pattern="Mul(x, 2) | Trilu(x)", body="return Sum(x, x)")
+    path.write_text("from eqfuse.ops import *\n" + path.read_text())
+    assert optimized(path).report["rules"]["twice"]["used"] == 1
+
+
+def test_a_search_pauses_the_garbage_collector(tmp_path):
+    result = optimized(write(tmp_path / "a.py", body="import gc; return Refusal(f'collecting: {gc.isenabled()}')"))
+    assert [refused["reason"] for refused in result.report["user_rules"]["twice"]["refused"]] == ["collecting: False"]
+    assert gc.isenabled()
+
+
 def test_an_edit_shows_at_once(tmp_path):
     path = write(tmp_path / "a.py")
     assert operators(optimized(path).model) == {"Add": 1}
@@ -47,7 +60,7 @@ def test_an_edit_shows_at_once(tmp_path):
 
 def test_a_rule_is_switched_by_its_name_or_its_file(tmp_path):
     path = write(tmp_path / "a.py")
-    for options in ({"disable": "twice"}, {"disable": "a"}, {"rewrites": False}):
+    for options in ({"disable": "twice"}, {"disable": "a"}, {"disable": "a", "rewrites": False}):
         assert operators(optimized(path, **options).model) == {"Mul": 1}
 
 
@@ -118,6 +131,13 @@ def test_a_package_adds_rules_and_targets(site):
     assert (result.report["target"], operators(result.model)) == ("VendorChip", {"Add": 1})
     assert ("twice", "vendor") in [(row.name, row.family) for row in eqfuse.rules()]
     assert "VendorChip" in [row.name for row in eqfuse.targets()]
+
+
+def test_no_rewrites_spares_the_rules_that_were_asked_for(site):
+    write(site / "vendor_rules.py", "installed")
+    assert operators(optimized(None, rewrites=False).model) == {"Mul": 1}
+    result = optimized(write(site / "own/a.py"), rewrites=False)
+    assert (operators(result.model), list(result.report["user_rules"])) == ({"Add": 1}, ["twice"])
 
 
 def test_a_broken_package_is_named_with_its_line(site):
