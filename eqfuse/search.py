@@ -126,7 +126,7 @@ def _extract(
     with clock.phase("fuse"):
         for step in {step.kernel: step for seed in seeds for step in seed.steps}.values():
             candidates.add(step)
-        candidates.grow(clock.share(0.5))
+        candidates.grow(clock.share(0.7))
     with clock.phase("extract"):
         planner.gate.deadline = clock.deadline
         while True:

@@ -1,7 +1,7 @@
 """Nodes that no kernel needs, because their class has the same operator on a more direct route.
 
-A detour reads its operand through one more view or Expand, or computes a shape that the other has as a constant.
-Growing kernels over both would multiply their number at every view, and find none that is cheaper.
+A detour reads its operand through one more view or Expand, computes a shape that the other has as a constant, or
+copies what is only a view. Growing kernels over both would multiply their number at every view, for nothing.
 """
 
 from eqfuse.egraph.ancestry import Ancestry
@@ -32,6 +32,8 @@ def _only_rearranges(node: Node) -> bool:
 
 
 def _bypasses(ancestry: Ancestry, short: Node, long: Node) -> bool:
+    if short.kind is Kind.VIEW and long.kind is Kind.MOVEMENT and len(long.outputs) == 1:
+        return short.inputs[0] is long.inputs[0] and all(operand.const for operand in short.inputs[1:])
     if short is long or not short.kind.fuses or short.kind is not long.kind:
         return False
     if _only_rearranges(short) and _only_rearranges(long):
