@@ -114,9 +114,9 @@ class Program:
             entries=self.entries,
             start=None,
             basis=self.basis,
-            # Presolving takes several times longer than solving, and so does setting up steepest-edge weights.
-            # Every entry is 1 or -1, so there is nothing to scale.
-            options={"presolve": "off", "simplex_scale_strategy": 0, "simplex_dual_edge_weight_strategy": 1},
+            # Presolving takes several times longer than solving, and every entry is 1 or -1, so nothing needs scaling.
+            # The program is highly degenerate, where steepest edges save half the steps.
+            options={"presolve": "off", "simplex_scale_strategy": 0, "simplex_dual_edge_weight_strategy": 2},
         )
 
     def integral(self, costs: Floats, chosen: Sequence[int], options: Mapping[str, float]) -> Model:

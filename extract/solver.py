@@ -18,9 +18,9 @@ from pathlib import Path
 from eqfuse.extract import highs
 from eqfuse.extract.highs import Model, Outcome
 
-_SMALL_LINEAR = 2_000_000  # Entries of the matrix, and ten for each row and column.
-_SMALL_INTEGRAL = 200_000
-_MOMENT = 1.0  # Seconds.
+_SMALL_LINEAR = 6_000_000  # Entries of the matrix, and twenty for each row and column.
+_SMALL_INTEGRAL = 300_000
+_MOMENT = 2.0  # Seconds.
 _GRACE = 0.5  # Seconds past the deadline in which HiGHS may still hand over what it has.
 
 
@@ -40,7 +40,7 @@ class Solver:
     def solve(self, model: Model) -> Outcome:
         if self._remaining() <= 0:
             return _nothing(late=True)
-        size = len(model["entries"]) + 10 * (len(model["costs"]) + len(model["row_lower"]))
+        size = len(model["entries"]) + 20 * (len(model["costs"]) + len(model["row_lower"]))
         small = size <= (_SMALL_LINEAR if model["start"] is None else _SMALL_INTEGRAL)
         if small and self._child is None:
             outcome = highs.run(model, min(self._remaining(), _MOMENT))
