@@ -5,7 +5,7 @@ from collections.abc import Hashable, Iterable
 
 import onnx_ir as ir
 
-from eqfuse.backends.emit_nodes import NodeWriter
+from eqfuse.backends.emit_nodes import ANY_CONSTANT_OPSET, NodeWriter
 from eqfuse.backends.naming import Names
 from eqfuse.egraph.kernels import Kernel
 from eqfuse.egraph.terms import Value
@@ -14,7 +14,6 @@ DOMAIN = "eqfuse"
 FIRST_IR_VERSION = 8  # the first with model-local functions
 MOST_FUNCTIONS = 10_000  # onnx's checker refuses more
 _OPS_IN_NAME = 6
-_ANY_CONSTANT_OPSET = 9  # before it, a Constant node holds only floats
 
 
 class Functions:
@@ -36,7 +35,7 @@ class Functions:
             return ir.Value(name=f"t{next(serials)}")
 
         def outside(value: Value) -> ir.Value:
-            writable = self._opset >= _ANY_CONSTANT_OPSET or value.dtype.is_floating_point()
+            writable = self._opset >= ANY_CONSTANT_OPSET or value.dtype.is_floating_point()
             if value.const is not None and writable and _belongs_in_body(value):
                 return writer.constant_node(value.const, temporary(value))
             return parameters.setdefault(value, ir.Value(name=f"in{len(parameters)}"))

@@ -3,15 +3,18 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx_ir as ir
 
 from eqfuse.egraph import opsets
 from eqfuse.egraph.building import draft_nodes
 from eqfuse.egraph.composites import expand
-from eqfuse.egraph.constants import Constant
+from eqfuse.egraph.constants import Constant, from_array
 from eqfuse.egraph.foreign_nodes import attributes_of
 from eqfuse.egraph.normal_form import attribute_types
 from eqfuse.egraph.terms import ABSENT, Node, Value
+
+ANY_CONSTANT_OPSET = 9  # before it, a Constant node holds only floats
 
 
 class NodeWriter:
@@ -56,6 +59,15 @@ class NodeWriter:
         return self.nodes[-1]
 
     def constant_node(self, const: Constant, output: ir.Value) -> ir.Value:
+        if self._opset < ANY_CONSTANT_OPSET and const.dtype.numpy().kind in "biu":
+            doubles = const.array().astype(np.float64)
+            if (np.abs(doubles) < 2.0**53).all():
+                wide = from_array(doubles)
+                operand = self.constant_node(wide, self._temporary(Value.of(wide)))
+                self.nodes.append(
+                    ir.Node("", "Cast", [operand], [ir.AttrInt64("to", const.dtype.value)], outputs=[output])
+                )
+                return output
         tensor = ir.Tensor(const.array(), const.dtype) if const.at_hand else const.as_tensor()
         self.append("", "Constant", [], [ir.AttrTensor("value", tensor)], [output])
         return output

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Hashable, Iterable, Sequence
+from dataclasses import dataclass
 
 from eqfuse.egraph import amct, foreign_nodes, opsets
 from eqfuse.egraph.building import draft_nodes, node_of
@@ -12,11 +13,21 @@ from eqfuse.egraph.rules import FOLD_CONSTANTS, FOLD_SHAPES
 from eqfuse.egraph.terms import ABSENT, Derivation, Node, Type, Value
 
 
+@dataclass(frozen=True)
+class Caller:
+    """Where the results of an If, Loop or Scan's body go."""
+
+    graph: "EGraph"
+    results: tuple[Value, ...]  # of the node, in `graph`
+    outputs: tuple[Value, ...]  # of the body
+
+
 class EGraph:
     def __init__(self, opset: int, folding: Collection[str] = (), *, sharing: bool = True) -> None:
         """`folding` names the folding rules that are on. Without `sharing`, equal nodes stay apart."""
         self.sharing = sharing
         self.opset = opset
+        self.caller: Caller | None = None
         self.folding = frozenset(folding)
         self.folded: Counter[str] = Counter()  # how many of the model's nodes each folding rule removed
         self.written = InputGraph()

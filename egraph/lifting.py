@@ -12,7 +12,7 @@ import onnx_ir as ir
 from eqfuse.egraph import constants, dims, foreign, opsets
 from eqfuse.egraph.building import node_of
 from eqfuse.egraph.dims import Dim
-from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.graph import Caller, EGraph
 from eqfuse.egraph.input_graph import InputGraph
 from eqfuse.egraph.normal_form import schema
 from eqfuse.egraph.operators import OPERATORS, Kind
@@ -183,6 +183,8 @@ class _Lifter:
             self._program.operators.append(draft)
             results = self._graph.add_node(draft, draft.inputs if draft.op.operator is None else self._operands(draft))
             self._graph.pinned.update(results[0].nodes if pinned else ())
+            for program in bodies_of(draft.op.attrs):
+                program.graph.caller = Caller(self._graph, tuple(results), tuple(program.outputs))
         for value, result in zip(source.outputs, results, strict=False):
             self._define(value, result)
         return None

@@ -13,6 +13,7 @@ from eqfuse.egraph.normal_form import NEWEST, attribute_types, axis_of, defaults
 from eqfuse.egraph.operators import OPERATORS
 from eqfuse.egraph.terms import ABSENT, Node, Value
 
+_OLDEST = 7  # before it, operators broadcast in another way
 # Attributes that later became the inputs after the first, in this order.
 _BECAME_INPUTS = {"Clip": ("min", "max"), "Pad": ("pads", "value"), "Slice": ("starts", "ends", "axes")}
 
@@ -28,7 +29,7 @@ def _has_old_attributes(name: str, opset: int) -> bool:
 
 def read(name: str, opset: int, inputs: Sequence[Value], given: Mapping[str, Any], outputs: int) -> Node:
     """The normal form of a node written in `opset`. Raises ValueError where it has none."""
-    if name not in OPERATORS or schema(name, opset) is None or opset > NEWEST:
+    if name not in OPERATORS or schema(name, opset) is None or not _OLDEST <= opset <= NEWEST:
         raise ValueError(f"{name} is not a known operator")
     if any(value.type.shape is None or value.dtype == DataType.UNDEFINED for value in inputs if value is not ABSENT):
         raise ValueError("an input is no tensor of known rank")

@@ -11,6 +11,7 @@ Mish(x)        = x * tanh(softplus(x))
 import math
 
 from eqfuse.egraph.composites import GELU_CUBIC, GELU_SLOPE
+from eqfuse.egraph.graph import EGraph
 from eqfuse.egraph.ops import (
     Add,
     Clip,
@@ -38,6 +39,7 @@ _FACTORED = Add(Mul(square(x), GELU_CUBIC) | Mul(Mul(x, GELU_CUBIC), x), 1)
 _TANH_ARGUMENT = Mul(Add(x, _CUBIC_TERM), GELU_SLOPE) | Mul(Mul(x, GELU_SLOPE), _FACTORED)
 _RELU6 = Clip(Add(x, 3), 0, 6)
 _ONE_SIXTH = 0.1666666716337204  # as a float attribute holds it
+_LAST_SWISH_OPSET = 24  # onnxruntime loads no Swish in a later one
 
 
 @rule(any_of("Gelu", "Swish", "HardSwish", "Mish")(x))
@@ -59,10 +61,11 @@ def recognise_tanh_gelu(x: Value, node: Node) -> Value | None:
 
 
 @rule(Mul(x, Sigmoid(x | Mul(x, constant(alpha)))))
-def recognise_swish(x: Value, alpha: Value | None, node: Node) -> Value | None:
+def recognise_swish(x: Value, alpha: Value | None, node: Node, graph: EGraph) -> Value | None:
     """A value times its own Sigmoid (SiLU, or QuickGELU with a slope) is one Swish."""
     slope = 1.0 if alpha is None else uniform(alpha)
-    return Swish(x, alpha=slope) if slope is not None and recognisable(node) else None
+    usable = recognisable(node) and graph.opset <= _LAST_SWISH_OPSET
+    return Swish(x, alpha=slope) if slope is not None and usable else None
 
 
 @rule(times(_RELU6, 1 / 6))

@@ -20,7 +20,7 @@ step = Var("step")
 
 _STEPS = ("Mul", "Div", "Neg", "Add", "Sub", "BatchNormalization")
 _LONGEST_RUN = 8
-# A larger shift is there to cancel: (x + 2**23) - 2**23 rounds x, and (x - 1e6) * s is exact where x * s - 1e6 s is not.
+# A larger shift is there to cancel: (x + 2**23) - 2**23 rounds x, and x - 1e6 keeps digits that x * s would lose.
 _LARGEST_SHIFT = {DataType.FLOAT16: 2.0**9, DataType.FLOAT: 2.0**12, DataType.DOUBLE: 2.0**32}
 
 

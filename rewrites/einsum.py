@@ -63,6 +63,8 @@ def recognise_einsum(
         return None
     if left.shape[:-2] != right.shape[:-2] or left.shape[-1] != right.shape[-2]:
         return None
+    if any(dims.lowest(size) < 1 for size in (*left.shape, *right.shape)):
+        return None  # onnxruntime's Einsum ends the process on an empty operand
     lead, same = string.ascii_lowercase[: left.rank - 2], tuple(range(left.rank))
     terms = zip((lead + "ik", lead + "kj", lead + "ij"), (inverse(p or same), inverse(q), r or same), strict=True)
     first, second, result = ("".join(letters[axis] for axis in perm) for letters, perm in terms)

@@ -46,7 +46,9 @@ def skip_expand(maker: Node, wide: Value, target: Value, root: Value, node: Node
     result = rebuild(node, *(small if operand is wide else operand for operand in node.inputs))
     if result.shape == root.shape:
         return result
-    return None if node.name == "MatMul" else Expand(result, target)
+    # onnxruntime expands only the types that numpy has of its own, so not what a Cast has made bfloat16.
+    expandable = result.dtype == wide.dtype or result.dtype.numpy().isbuiltin == 1
+    return Expand(result, target) if expandable and node.name != "MatMul" else None
 
 
 @rule(Expand(Expand(x, ANY), target))

@@ -142,6 +142,8 @@ def casts_into_norm(x: Value, scale: Value, bias: Value | None, norm: Node) -> V
     """A norm takes its statistics in single precision anyway, so a bare one needs no Casts around it."""
     if x.dtype not in HALVES or not is_filled(scale, 1) or not (bias is None or is_filled(bias, 0)):
         return None
+    if norm.name in _PER_CHANNEL and _may_be_empty_half(x):
+        return None
     return rebuild(norm, x, _filled(scale.shape, 1, x.dtype), bias and _filled(bias.shape, 0, x.dtype))
 
 
@@ -179,9 +181,14 @@ def _layer_norm(x: Value, axes: Axes, epsilon: Value) -> Value | None:
 
 def _instance_norm(x: Value, axes: Axes, epsilon: Value) -> Value | None:
     ones, zeros, small = _filled(x.shape[1:2], 1, x.dtype), _filled(x.shape[1:2], 0, x.dtype), _epsilon(epsilon)
-    if ones is None or small is None or axes[0] != 2 or not _are_trailing(axes, x):
+    if ones is None or small is None or axes[0] != 2 or not _are_trailing(axes, x) or _may_be_empty_half(x):
         return None
     return InstanceNormalization(x, ones, zeros, epsilon=small)
+
+
+def _may_be_empty_half(x: Value) -> bool:
+    """onnxruntime's InstanceNormalization ends the process on an empty image in half precision."""
+    return x.dtype in HALVES and any(dims.lowest(size) < 1 for size in x.shape[2:])
 
 
 def _are_trailing(axes: Axes, x: Value) -> bool:

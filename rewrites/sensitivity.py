@@ -33,8 +33,19 @@ class _Reach:
         return value in found or any(old in found for node in value.nodes for old in _made_from(node))
 
     def _search(self, graph: EGraph) -> set[Value]:
+        found = self._behind(value for node in graph.nodes.values() for value in self._sinks(node))
+        if (caller := graph.caller) is not None:
+            # A body's outputs go on to the graph around it, and in a loop back to its own inputs.
+            returns = any(
+                graph.is_given(value) and value.const is None and value.dtype.is_floating_point() for value in found
+            )
+            if returns or any(self.includes(caller.graph, caller.graph.find(value)) for value in caller.results):
+                found |= self._behind(map(graph.find, caller.outputs))
+        return found
+
+    def _behind(self, sinks: Iterable[Value]) -> set[Value]:
         found: set[Value] = set()
-        pending = [value for node in graph.nodes.values() for value in self._sinks(node)]
+        pending = list(sinks)
         while pending:
             if (value := pending.pop()) not in found:
                 found.add(value)

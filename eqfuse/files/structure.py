@@ -80,6 +80,15 @@ def check_strings(model: onnx.ModelProto, source: str) -> None:
                     raise InputError(f"{source} is corrupt: a {field.full_name} is not UTF-8 text; {_AGAIN}.")
 
 
+def _is_unchanged_since(node: onnx.NodeProto, opset: int) -> bool:
+    """Whether a node of an old opset is the same in the oldest supported one, so that runtimes still run it."""
+    if node.domain not in _STANDARD_DOMAINS:
+        return True
+    if not onnx.defs.has(node.op_type, MIN_OPSET) or any(subgraphs(node)):
+        return False
+    return onnx.defs.get_schema(node.op_type, MIN_OPSET).since_version <= opset
+
+
 def check_header(model: onnx.ModelProto, source: str) -> None:
     if not model.HasField("graph"):
         raise InputError(f"{source} has no graph, so it is truncated or not an ONNX model; {_AGAIN}.")
@@ -90,7 +99,7 @@ def check_header(model: onnx.ModelProto, source: str) -> None:
     needs_opset = (opset or 0) < MIN_OPSET and any(node.domain in _STANDARD_DOMAINS for node in model.graph.node)
     if not model.opset_import or (needs_opset and opset is None):
         raise InputError(f"{source} declares no ONNX opset, so it is truncated or was built without one; {_AGAIN}.")
-    if needs_opset:
+    if needs_opset and not all(_is_unchanged_since(node, opset or 0) for node in model.graph.node):
         raise InputError(
             f"{source} uses opset {opset}, but the oldest supported is {MIN_OPSET}; "
             "upgrade it with onnx.version_converter."

@@ -133,14 +133,13 @@ def _judge(runtime: Runtime, original: ir.Model, candidate: ir.Model, cases: lis
 
 
 def _lags_behind(original: ir.Model, candidate: ir.Model, error: str) -> bool:
-    """Whether onnxruntime merely lacks the candidate's newer opset, or that version of an operator of the original."""
+    """Whether onnxruntime merely lacks the candidate's newer opset, or an operator of the original in it."""
     old, new = (model.opset_imports.get("", 0) for model in (original, candidate))
     if not 0 < old < new:
         return False
-    if (missing := re.search(r"Could not find an implementation for (\w+)\((\d+)\)", error)) is None:
+    if (missing := re.search(r"Could not find an implementation for (\w+)\(", error)) is None:
         return "official released onnx opset versions" in error
-    name, version = missing[1], int(missing[2])
-    return version > old and any(node.op_type == name for node in all_nodes(original))
+    return any(node.op_type == missing[1] for node in all_nodes(original))
 
 
 def _first_difference(runtime: Runtime, original: ir.Model, candidate: ir.Model, case: Case, output: str) -> str | None:

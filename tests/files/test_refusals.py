@@ -122,7 +122,6 @@ def test_ill_formed_graphs(nodes, cause, tmp_path):
     [
         (lambda model: model.ClearField("opset_import"), "no ONNX opset"),
         (lambda model: setattr(model.opset_import[0], "domain", "other"), "no ONNX opset"),
-        (lambda model: setattr(model.opset_import[0], "version", 6), "opset 6.*version_converter"),
         (lambda model: model.graph.ClearField("output"), "no outputs"),
         (lambda model: model.training_info.add(), "training"),
         (lambda model: model.graph.initializer.append(weight("w", (4,))), "'w' twice"),
@@ -135,6 +134,12 @@ def test_ill_formed_models(spoil, cause, tmp_path):
     model = holding(weight("w", (1 << 18,)))
     spoil(model)
     assert_model_refused(model, cause, tmp_path)
+
+
+def test_operator_of_an_opset_before_7(tmp_path):
+    model = parse("g (float x) => (float y) { y = Add(x, x) }")
+    model.opset_import[0].version = 6
+    assert_model_refused(model, "opset 6.*version_converter", tmp_path)
 
 
 def nested(levels):

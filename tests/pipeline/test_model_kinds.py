@@ -251,3 +251,20 @@ def test_a_deep_chain_needs_no_recursion():
     x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [4]) for name in ("t0", "t3000"))
     model = helper.make_model(helper.make_graph(nodes, "deep", [x], [y]), opset_imports=[helper.make_opsetid("", 18)])
     assert operators(eqfuse.optimize(model, verify=False).model) == {"Sin": 1000, "Hardmax": 1000}
+
+
+def test_old_opset_whose_operators_never_changed_passes_through():
+    model = parse('<ir_version: 3, opset_import: ["": 1]> g (bool[4] x) => (bool[4] y) { t = Not(x)  y = Not(t) }')
+    result = eqfuse.optimize(model)
+    assert result.report["verified"]
+    assert (result.model.opset_import[0].version, operators(result.model)) == (1, {"Not": 2})
+
+
+def test_product_of_unknown_rank_meets_passes_that_ask_for_the_rank():
+    model = parse(
+        """g (float[4,4] x, int64[?] s) => (float[?,?] y) {
+            r = Reshape(x, s)  p = MatMul(r, r)  a = Add(p, p)  y = Relu(a)
+        }"""
+    )
+    feeds = {"x": np.eye(4, dtype=np.float32), "s": np.array([4, 4])}
+    np.testing.assert_array_equal(run(eqfuse.optimize(model, verify=False).model, feeds)[0], 2 * feeds["x"])

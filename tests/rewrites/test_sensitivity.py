@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from models import operators, run, simplify
+from models import operators, parse, run, simplify
 from snippets import snippet
 
 import eqfuse
@@ -54,6 +54,18 @@ CASES = {
     "selected zero": (
         snippet(f"bool[4] c, {X}", "m = Not(c)  t = Where(m, o, x)  y = Reciprocal(t)", o=1.0),
         ZEROS | FLAGS,
+    ),
+    "zero that leaves a branch": (
+        parse(
+            """g (float[4] x, bool c) => (float[4] y) <float z = {0}> {
+                t = If(c) <
+                    then_branch = a () => (float[4] p) { p = Add(x, z) },
+                    else_branch = b () => (float[4] q) { q = Neg(x) }
+                >
+                y = Reciprocal(t)
+            }"""
+        ),
+        {**ZEROS, "c": np.array(True)},
     ),
     "zero of a mask": (
         snippet("bool[4] c", "m = Where(c, z, o)  t = Mul(m, n)  y = Reciprocal(t)", z=0.0, o=1.0, n=-2.0),

@@ -66,6 +66,7 @@ NEAR_MISSES = {
     ],
     "recognise_swish": [
         activation("s = Sigmoid(z)  y = Mul(x, s)"),
+        activation("s = Sigmoid(x)  y = Mul(x, s)", opset=25),
         activation("a = Mul(z, x)  s = Sigmoid(a)  y = Mul(s, x)"),
     ],
     "recognise_hard_sigmoid": [

@@ -102,7 +102,15 @@ NEAR_MISSES = {
         model(standardised(square="Mul(x, x)")),
         model(standardised().replace("eps", "e"), e=np.linspace(0.1, 1, 6, dtype=np.float32)),
     ],
-    "recognise_instance_norm": [model(standardised("2"), "N,4,H,W"), model(standardised("2, 3"), "N,C,H,W")],
+    "recognise_instance_norm": [
+        model(standardised("2"), "N,4,H,W"),
+        model(standardised("2, 3"), "N,C,H,W"),
+        parse(
+            f"g (float16[N,4,T] x) => (float16[N,4,T] y) {{ {standardised(square='Mul(c, c)')} }}",
+            17,
+            eps=np.float16([0.001]),
+        ),
+    ],
     "recognise_channel_norm": [channels_first(s=(4,), b=(4, 1))],
     "recognise_moments_norm": [moments(s=(4, 1), b=(6,))],
     "recognise_group_norm": [grouped([0, 3, -1]), grouped([1, 2, -1]), grouped([0, 2, -1], scale=2)],
