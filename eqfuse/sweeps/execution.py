@@ -2,10 +2,13 @@
 
 import logging
 import multiprocessing
+import os
 import signal
+import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
+from contextlib import contextmanager
 from typing import Any
 
 from eqfuse.egraph.errors import EqfuseError, EqfuseWarning
@@ -16,7 +19,7 @@ def run_trials(trials: Sequence[Trial], jobs: int, executor: Executor | None) ->
     """The findings, in the order of the trials."""
     if executor is None and jobs == 1:
         return [Findings(trial, **attempt(trial)) for trial in trials]
-    results = _in_processes(trials, jobs) if executor is None else _on(executor, trials)
+    results = _in_processes(trials, jobs) if executor is None else _results(_submit_all(executor, trials))
     findings = [
         Findings(trial, **(failure(trial, result) if isinstance(result, BaseException) else result))
         for trial, result in zip(trials, results, strict=True)
@@ -26,8 +29,7 @@ def run_trials(trials: Sequence[Trial], jobs: int, executor: Executor | None) ->
     return findings
 
 
-def _on(executor: Executor, trials: Sequence[Trial]) -> list[dict[str, Any] | BaseException]:
-    futures = [_submit(executor, trial) for trial in trials]
+def _results(futures: Sequence[Future[dict[str, Any]]]) -> list[dict[str, Any] | BaseException]:
     results: list[dict[str, Any] | BaseException] = []
     try:
         for future in futures:
@@ -42,6 +44,10 @@ def _on(executor: Executor, trials: Sequence[Trial]) -> list[dict[str, Any] | Ba
     return results
 
 
+def _submit_all(executor: Executor, trials: Sequence[Trial]) -> list[Future[dict[str, Any]]]:
+    return [_submit(executor, trial) for trial in trials]
+
+
 def _submit(executor: Executor, trial: Trial) -> Future[dict[str, Any]]:
     try:
         return executor.submit(attempt, trial)
@@ -54,12 +60,12 @@ def _submit(executor: Executor, trial: Trial) -> Future[dict[str, Any]]:
 def _in_processes(trials: Sequence[Trial], jobs: int) -> list[dict[str, Any] | BaseException]:
     """A process that dies takes its whole pool along, so what that cut short is run again, each trial alone."""
     others = set(multiprocessing.active_children())
-    context = multiprocessing.get_context(
-        "spawn"
-    )  # a fork would inherit the locks of egglog's and onnxruntime's threads
+    context = multiprocessing.get_context("spawn")  # a fork would inherit the locks of egglog's threads
     with ProcessPoolExecutor(min(jobs, len(trials)), context, _start_worker) as pool:
         try:
-            results = _on(pool, trials)
+            with _interrupts_held():
+                futures = _submit_all(pool, trials)
+            results = _results(futures)
         except KeyboardInterrupt:
             for worker in set(multiprocessing.active_children()) - others:
                 worker.kill()
@@ -71,6 +77,25 @@ def _in_processes(trials: Sequence[Trial], jobs: int) -> list[dict[str, Any] | B
     return results
 
 
+@contextmanager
+def _interrupts_held() -> Iterator[None]:
+    """Workers that start meanwhile inherit this, so Ctrl-C during their imports prints no traceback."""
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def _end_with_parent() -> None:
+    """The workers of a command that was killed would otherwise wait for work for ever."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(1)
+
+
 def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # end without a traceback
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
+    threading.Thread(target=_end_with_parent, daemon=True).start()
     warnings.simplefilter("ignore", EqfuseWarning)  # they travel back with the findings
