@@ -63,6 +63,8 @@ class Planner:
 
     def _seeds(self, baselines: Sequence[Strategy], program: Program, deadline: float | None) -> Iterator[Plan]:
         """The baselines' plans, and greedy merging's of their graph, the cheapest unfused one and the model's own."""
+        if self._candidates.ancestry.graph.stand_ins:
+            self.rewritten(())  # refuses by name what a forced rule has left and the target cannot run
         yield from map(self.follow, baselines)
         ancestry, singles = self._candidates.ancestry, self._candidates.singles
         cheapest = self._graph(singles[i] for i in greedy(covering_problem(ancestry, singles), (), deadline).chosen)
@@ -121,4 +123,8 @@ def _earlier_kernels(graph: OperatorGraph, program: Program) -> list[list[Node]]
 
 
 def cannot_run(target: str, node: Node, refusal: Refusal) -> InputError:
+    if node.derivation is not None:  # had the rule not been forced, the model's own nodes would still be there
+        cause = f"The rule {node.derivation.rule} builds {node.name}, which the target {target} cannot run"
+        remedy = "choose another target" if node.native else "upgrade the model with --opset"
+        return InputError(f"{cause} ({refusal.reason}); drop --force, or {remedy}.")
     return InputError(f"The target {target} cannot run {node.name} ({refusal.reason}); choose another target.")

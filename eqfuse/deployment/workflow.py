@@ -22,9 +22,9 @@ from eqfuse.inlining import name_nodes
 from eqfuse.pipeline import Feed, check_destinations, verified
 from eqfuse.report import build_report
 from eqfuse.result import Result
-from eqfuse.run import dump_if_asked
 from eqfuse.rewrites.atc.switch_file import read_switches, with_optimization_switch
 from eqfuse.rewrites.atc.switches import Switches
+from eqfuse.run import dump_if_asked
 from eqfuse.settings import FilePath, SearchOptions
 from eqfuse.verification import Verdict
 

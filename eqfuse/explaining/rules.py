@@ -46,6 +46,8 @@ def explain_rule(inquiry: Inquiry, name: str) -> Answer:
     for gate, words in _REFUSED.items():
         if stopped := [f"{shortened(r.names)}: {r.reason}" for r in refused if r.gate is gate]:
             lines += [f"{words} in {times(len(stopped), 'place')}:", *_listing(stopped)]
+    if any(refusal.gate is Gate.OPSET for refusal in refused):
+        lines.append("--opset N upgrades the model first.")
     if limits := inquiry.report["limits_hit"]:
         lines.append(f"The search hit limits, so it may have missed matches: {', '.join(limits)}.")
     facts = {"name": name, "verdict": verdict, "origin": rule.origin, **counts, "places": places, **found.facts}

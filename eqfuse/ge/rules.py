@@ -142,10 +142,11 @@ class _Adapter:
         except IllFormedError as error:
             return Stopped(str(error), Gate.TYPE)
         history.decided.add(place)
-        history.replaced.update((n.op.key, source, self._registration.turn) for n in match.nodes for source in n.sources)
+        turn = self._registration.turn
+        history.replaced.update((node.op.key, source, turn) for node in match.nodes for source in node.sources)
         for node in draft_nodes(results):
             for source in match.names:
-                history.built.setdefault((node.op.key, source), self._registration.turn)
+                history.built.setdefault((node.op.key, source), turn)
         return dict(zip(roots, results, strict=True))
 
     def _subject(self, match: Match, translation: Translation | None, model: Model) -> tuple[Any, Mapping[int, Value]]:

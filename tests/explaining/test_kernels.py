@@ -154,3 +154,11 @@ def test_nodes_that_a_rule_swaps_are_not_thereby_fused():
     assert (kernel["ops"], kernel["rules"]) == (["AveragePool"], ["swap"])
     assert [(other["name"], other["verdict"]) for other in kernel["neighbours"]] == [("conv", "illegal")]
     assert (report["fuse"]["verdict"], report["separate"]["verdict"]) == ("illegal", "already so")
+
+
+def test_a_tiny_difference_is_not_shown_as_zero():
+    class Faint(Crowded):
+        def price(self, kernel):
+            return eqfuse.Price(len(kernel.nodes) + 2e-5)
+
+    assert "dearer by 2.0e-05 points," in str(eqfuse.explain(CHAIN, separate="exp,tanh", target=Faint()))

@@ -240,3 +240,12 @@ def test_a_wrong_rule_is_named_when_it_only_equates_values():
     text = "g (float[4,8] x) => (float[4,8] y) { a = Mish(x) b = Neg(a) c = Neg(b) y = Tanh(c) }"
     with pytest.raises(eqfuse.VerificationError, match="responsible is drop "):
         eqfuse.optimize(parse(text), passes=drop)
+
+
+@pytest.mark.parametrize("strategy", ["optimal", "greedy", "tvm", "none"])
+def test_forcing_what_the_target_cannot_run_is_refused_with_a_remedy_that_works(strategy):
+    model = parse("g (float[4] x) => (float[4] y) { s = Softplus(x) t = Tanh(s) y = Mul(x, t) }", opset=13)
+    options = {"force": "recognise_mish", "strategy": strategy}
+    with pytest.raises(eqfuse.InputError, match=r"rule recognise_mish builds Mish, .* drop --force, or .* --opset"):
+        simplify(model, **options)
+    assert operators(simplify(model, opset=18, **options).model) == {"Mish": 1}
