@@ -1,7 +1,7 @@
 """An equality-saturation optimizer for ONNX.
 
 The names in `__all__`, `eqfuse.language`, `eqfuse.ops` and `eqfuse.onnx_tool` are the public interface.
-The other modules and subpackages are internal, and may change.
+`docs/api.md` lists their public attributes. All others, and the other modules, are internal and may change.
 """
 
 from importlib import import_module

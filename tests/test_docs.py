@@ -1,11 +1,13 @@
 """The manual's links lead somewhere, its flags exist, and its examples run."""
 
+import inspect
 import re
 from pathlib import Path
 
 import pytest
 import typer
 
+import eqfuse
 from eqfuse import cli
 
 ROOT = Path(__file__).parents[1]
@@ -46,3 +48,13 @@ def test_examples_run(name, tmp_path, monkeypatch):
     assert examples
     for example in examples:
         exec(example, {})
+
+
+def test_the_api_page_has_every_public_name_and_only_members_that_exist():
+    page = (ROOT / "docs/api.md").read_text()
+    rows = [[re.findall(r"`(\w+)`", cell) for cell in row] for row in re.findall(r"^\| (`.*?) \|(.*?)\|", page, re.M)]
+    assert {name for names, _ in rows for name in names} == set(eqfuse.__all__) - {"__version__"}
+    for name, members in re.findall(r"^\| `(\w+)` \| (`.*?`) \| .+ \|$", page, re.M):
+        cls = getattr(eqfuse, name)
+        assigned = re.findall(r"self\.(\w+) =", inspect.getsource(cls))
+        assert set(re.findall(r"\w+", members)) <= {*dir(cls), *inspect.get_annotations(cls), *assigned}, name
