@@ -91,6 +91,6 @@ class Pricer:
 def _value_form(value: Value, symbols: dict[Dim, int]) -> Hashable:
     """Dynamic sizes count only as equal or not, since each layer may have unknowns of its own."""
     const, shape = value.const, value.type.shape
-    pattern = shape and tuple(None if isinstance(n, int) else symbols.setdefault(n, len(symbols)) for n in shape)
+    pattern = tuple(None if isinstance(n, int) else symbols.setdefault(n, len(symbols)) for n in shape or ())
     held = const and (const.key if const.size <= _TINY else const.stored)
-    return value.dtype, pattern, value.sizes, value.on_host, held
+    return value.dtype, shape is None, pattern, value.sizes, value.on_host, held

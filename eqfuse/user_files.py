@@ -79,9 +79,8 @@ def _place(error: BaseException, file: str | os.PathLike[str] | None) -> str:
         # The first frame that is neither ours nor Python's own is where the user's code was entered.
         known = (sysconfig.get_path("stdlib") + os.sep + name for name in ("importlib", "contextlib"))
         skipped = ("<frozen", str(Path(__file__).parent) + os.sep, *known)
-        file = next(
-            (frame.filename for frame in frames if not frame.filename.startswith(skipped)), "An installed package"
-        )
+        files = (frame.filename for frame in frames if "importlib_metadata" not in Path(frame.filename).parts)
+        file = next((name for name in files if not name.startswith(skipped)), "An installed package")
     folder = Path(file).absolute().parent
     lines = [f"{frame.filename}:{frame.lineno}" for frame in frames if Path(frame.filename).absolute().parent == folder]
     return lines[-1] if lines else str(file)
