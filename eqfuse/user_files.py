@@ -4,14 +4,21 @@ import hashlib
 import os
 import sys
 import sysconfig
+import threading
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from eqfuse.egraph.errors import InputError, unknown_name
+
+IMPORTING = threading.RLock()
+"""Held while `sys.modules` or `sys.path` is changed for a user's code, since all threads share them."""
+
+_neighbours: set[str] = set()  # the modules that users' files have imported from their own folders
 
 
 class UserCodeError(InputError):
@@ -26,6 +33,11 @@ def load_file(path: str | os.PathLike[str]) -> ModuleType:
     except OSError as error:
         raise InputError(f"Cannot read {path} ({error.strerror}); check the path and its permissions.") from None
     file = path.absolute()
+    with IMPORTING:
+        return _run(source, file)
+
+
+def _run(source: bytes, file: Path) -> ModuleType:
     module = ModuleType(f"_eqfuse_user_{hashlib.blake2b(os.fsencode(file), digest_size=8).hexdigest()}")
     module.__file__ = str(file)
     folder = file.parent
@@ -34,13 +46,28 @@ def load_file(path: str | os.PathLike[str]) -> ModuleType:
         for stale in [name for name in sys.modules if name.startswith(f"{module.__name__}.")]:
             del sys.modules[stale]
     sys.modules[module.__name__] = module  # dataclasses and pickle look a class's module up there
+    with _importing_from(folder), reporting("loading it", file):
+        exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))
+    return module
+
+
+@contextmanager
+def _importing_from(folder: Path) -> Iterator[None]:
+    """A neighbour is imported afresh: it may have been edited, or another folder may have one of its name."""
+    stale = {name for name in _neighbours if PathFinder.find_spec(name, [str(folder)])}
+    for name in [name for name in list(sys.modules) if name.partition(".")[0] in stale]:
+        del sys.modules[name]
+    _neighbours.difference_update(stale)
+    loaded = set(sys.modules)
     sys.path.append(str(folder))  # last, so that a neighbour called `onnx.py` hides nothing
     try:
-        with reporting("loading it", file):
-            exec(compile(source, str(file), "exec", dont_inherit=True), vars(module))
+        yield
     finally:
         sys.path.remove(str(folder))
-    return module
+        for name in set(sys.modules) - loaded:
+            origin = getattr(getattr(sys.modules.get(name), "__spec__", None), "origin", None)
+            if origin in (str(folder / f"{name}.py"), str(folder / name / "__init__.py")):
+                _neighbours.add(name)
 
 
 def is_reference(text: str) -> bool:

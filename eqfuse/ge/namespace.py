@@ -13,7 +13,7 @@ from eqfuse.egraph.rules import PatternRule
 from eqfuse.ge import builder, nodes, passes, registry, replacements, tensors
 from eqfuse.ge.rules import Registration, rule_of
 from eqfuse.ge.vocabulary import DEFINITIONS
-from eqfuse.user_files import UserCodeError, reporting
+from eqfuse.user_files import IMPORTING, UserCodeError, reporting
 
 
 def _from(module: ModuleType, names: str) -> dict[str, Any]:
@@ -95,7 +95,7 @@ def _importable() -> Iterator[None]:
 
 @contextmanager
 def _running(registration: Registration) -> Iterator[None]:
-    with _importable(), reporting(f"the pass {registration.name}", registration.origin.rpartition(":")[0]):
+    with IMPORTING, _importable(), reporting(f"the pass {registration.name}", registration.origin.rpartition(":")[0]):
         yield
 
 
@@ -106,7 +106,7 @@ def collecting() -> Iterator[list[PatternRule]]:
     found, loaded = registry.Registry(), set(sys.modules)
     token = registry.CURRENT.set(found)
     try:
-        with _importable():
+        with IMPORTING, _importable():
             yield rules
     finally:
         registry.CURRENT.reset(token)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -143,3 +144,20 @@ def test_a_dump_can_hold_an_operator_that_the_opset_lacks(tmp_path, monkeypatch)
     simplify(model, passes=write(tmp_path, expression("i[0] * Tanh(Softplus(i[0]))", "Mish(i[0])")))
     [after] = tmp_path.glob("ge_onnx_*_RunCustomPassBeforeInfershape.pbtxt")
     assert operators(text_format.Parse(after.read_text(), onnx.ModelProto())) == operators(model)
+
+
+def test_passes_run_in_several_threads(tmp_path):
+    body = """
+        def replacement(self, node):
+            import time
+            time.sleep(0.02)
+            from ge.es import GraphBuilder, Maximum
+            builder = GraphBuilder("replacement")
+            return builder.build_and_reset([Maximum(builder.create_input(0), 0)])
+    """
+    passes = write(tmp_path, source(body, op_types=["Relu"]))
+    models = [parse(ADD, c=(4,)) for _ in range(6)]
+    with ThreadPoolExecutor(3) as executor:
+        report = eqfuse.compare(models, target="nodes", strategy="optimal", passes=passes, executor=executor).report
+    assert [run["error"] for run in report["runs"]] == [None] * 6
+    assert "ge" not in sys.modules

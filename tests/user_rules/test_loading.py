@@ -144,3 +144,17 @@ def test_a_broken_package_is_named_with_its_line(site):
     write(site / "vendor_rules.py", pattern="Mull(x)")
     with pytest.raises(eqfuse.InputError, match=r"vendor_rules.py:4: the entry point vendor = vendor_rules raised"):
         optimized(None)
+
+
+def test_each_folder_imports_its_own_neighbours_afresh(tmp_path):
+    def with_neighbour(name, number):
+        path = write(tmp_path / name / "a.py", name, body="return Refusal(str(NUMBER))")
+        path.write_text("from rule_settings import NUMBER\n" + path.read_text())
+        path.with_name("rule_settings.py").write_text(f"NUMBER = {number}")
+        return path
+
+    def reasons(*paths):
+        return [rule["refused"][0]["reason"] for rule in optimized(paths).report["user_rules"].values()]
+
+    assert reasons(with_neighbour("first", 1), with_neighbour("second", 2)) == ["1", "2"]
+    assert reasons(with_neighbour("second", 345)) == ["345"]
