@@ -1,5 +1,7 @@
 """The command line. Each command calls the Python function of its name, and imports it only then."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -257,6 +259,7 @@ def _show_warnings_plainly() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # taking a large e-graph apart on the way out would cost seconds
     _show_warnings_plainly()
     try:
         app(prog_name="eqfuse")

@@ -16,13 +16,14 @@ from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.files import check_writable, load_model, write_text
 from eqfuse.report import build_report, egraph_dump
 from eqfuse.result import Result
-from eqfuse.run import Run, dump_if_asked, run_search
+from eqfuse.run import Run, collector_paused, dump_if_asked, run_search
 from eqfuse.settings import FilePath, ModelSource, SearchOptions, choice, resolve
 from eqfuse.verification import Verdict, compare
 
 Feed: TypeAlias = Mapping[str, Array] | FilePath
 
 
+@collector_paused()
 def optimize(
     model: ModelSource,
     *,

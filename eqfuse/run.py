@@ -73,7 +73,7 @@ def run_search(model: ModelSource, settings: Settings, *, with_notices: bool = T
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """A search makes millions of objects and next to no garbage cycles, so looking for those is time lost."""
     was_on = gc.isenabled()
     gc.disable()
@@ -92,7 +92,7 @@ def dump_if_asked(run: Run) -> None:
         dump_graphs(run)
 
 
-@_collector_paused()
+@collector_paused()
 def search_once(model: ModelSource, settings: Settings) -> Run:
     clock = Clock()
     with clock.phase("load"):

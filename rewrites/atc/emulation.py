@@ -122,7 +122,7 @@ class Emulation:
         flow = self.flow
         kernel = flow.kernel(group.nodes, group.loads)
         stores_early = not set(kernel.stores) <= set(kernel.nodes[-1].outputs)
-        if (stores_early and self._lies_on_a_cycle(group.nodes)) or not self._accept(kernel):
+        if not self._accept(kernel) or (stores_early and self._lies_on_a_cycle(group.nodes)):
             return False
         self._group_of.update(dict.fromkeys(group.nodes, group))
         if stores_early:
