@@ -31,7 +31,8 @@ def _path(name: str) -> Path:
 def _status(report: dict) -> str:
     if report["status"] == "optimal":
         return "optimal"
-    return f"{1 - report['lower_bound'] / report['cost']:.2%} gap ({', '.join(report['limits_hit'])})"
+    gap = f"{1 - report['lower_bound'] / report['cost']:.2%} gap" if report["lower_bound"] else "feasible"
+    return f"{gap} (limit: {', '.join(report['limits_hit'])})"
 
 
 def corpus() -> Rows:
@@ -80,7 +81,9 @@ def families() -> Rows:
     best = {name: cost(name) for name in FAMILY_MODELS}
     yield ["none (predicted us)", *(f"{value:,.1f}" for value in best.values())]
     reports = [eqfuse.optimize(_path(name), verify=False).report for name in FAMILY_MODELS]
-    for family in dict.fromkeys(rule.family for rule in eqfuse.rules() if rule.enabled and rule.family != "atc"):
+    for family in dict.fromkeys(
+        rule.family for rule in eqfuse.rules() if rule.enabled and rule.family not in ("atc", "onnxruntime")
+    ):
         members = {rule.name for rule in eqfuse.rules() if rule.family == family}
         cells = [
             "·" if members.isdisjoint(report["rules"]) else f"{cost(name, family) / best[name] - 1:+.1%}"

@@ -95,15 +95,17 @@ def search(program: Program, settings: Settings, clock: Clock) -> Outcome:
         problem, solution = _follow(settings.baseline, planner, candidates, clock)
     else:
         with clock.phase("fuse"):
-            planner.gate.deadline = clock.share(0.6)
+            planner.gate.deadline = clock.share(0.85)  # where even merging is this slow, listing has no chance
             seeds = list(planner.seeds(settings.baselines, program, clock.share(0.2)))
         problem, solution = _extract(seeds, planner, candidates, clock, exactly=settings.strategy == "optimal")
     steps = candidates.steps
     plan = Plan(tuple(steps[i] for i in solution.chosen))
     late = ["time"] * planner.gate.timed_out
-    limits = list(dict.fromkeys([*saturation.limits_hit, *candidates.limits_hit, *late, *solution.limits_hit]))
+    unlisted = [*saturation.limits_hit, *candidates.limits_hit, *late]
+    limits = list(dict.fromkeys([*unlisted, *solution.limits_hit]))
     proven = solution.optimal and not limits
-    bound = plan.cost if solution.optimal else min(solution.lower_bound, plan.cost)
+    # The solver's bound says nothing about kernels that were never listed.
+    bound = 0.0 if unlisted else plan.cost if solution.optimal else min(solution.lower_bound, plan.cost)
     return Outcome(program, plan, unfused, bound, proven, limits, saturation, candidates, problem)
 
 

@@ -112,4 +112,4 @@ def test_one_graph_is_fused_differently_on_the_two_kinds_of_chip():
 def test_a_chain_longer_than_the_search_allows_is_reported_as_a_limit():
     body = "  ".join(f"t{i + 1} = {['Sin', 'Cos'][i % 2]}(t{i})" for i in range(70))
     report = eqfuse.optimize(parse(f"g (float[4] t0) => (float[4] t70) {{ {body} }}"), target="traffic").report
-    assert (report["status"], report["limits_hit"]) == ("feasible", ["kernel size"])
+    assert (report["status"], report["limits_hit"], report["lower_bound"]) == ("feasible", ["kernel size"], 0)
