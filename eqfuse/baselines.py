@@ -5,14 +5,14 @@ from collections.abc import Sequence
 from eqfuse import defaults
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.rules import FOLDING, Rule, RuleSet
+from eqfuse.extensions.plugins import UserStrategy
+from eqfuse.extensions.user_files import is_reference
 from eqfuse.extract.strategies.autofuse import AutoFuse
 from eqfuse.extract.strategies.protocol import Strategy, Untouched, rewrites_of
 from eqfuse.extract.strategies.tvm import Tvm
 from eqfuse.extract.strategies.xla import Xla
-from eqfuse.plugins import UserStrategy
 from eqfuse.rewrites.atc.passes import Pass
 from eqfuse.rewrites.atc.strategy import Atc
-from eqfuse.user_files import is_reference
 
 _RECOGNISING = ("activations", "softmax", "norms", "rotary", "attention")
 SEARCHES = ("optimal", "greedy")  # the strategies that extract from the whole e-graph

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from eqfuse.backends.targets import TargetRow, list_targets
 from eqfuse.egraph.rules import Switch
-from eqfuse.passes import Passes, load_passes, rules_of
-from eqfuse.plugins import installed_targets
+from eqfuse.extensions.passes import Passes, load_passes, rules_of
+from eqfuse.extensions.plugins import installed_targets
 from eqfuse.rewrites import library
 from eqfuse.rewrites.atc.passes import Pass
 

@@ -58,7 +58,7 @@ def optimize(
     **options: Any,
 ) -> None:
     """Rewrite and fuse a model, verify the result and write it."""
-    from eqfuse.summary import summarise
+    from eqfuse.reporting.summary import summarise
 
     with _progress():
         result = eqfuse.optimize(
@@ -168,8 +168,8 @@ def atc(
     As in: eqfuse atc --model=M.onnx --framework=5 --soc_version=Ascend310P3 --output=O. That writes O.onnx and
     O.fusion_switch.cfg, but no .om file. ATC's other flags are carried over.
     """
-    from eqfuse.shapes import parse_dims
-    from eqfuse.summary import summarise
+    from eqfuse.preparing.shapes import parse_dims
+    from eqfuse.reporting.summary import summarise
 
     with _progress():
         result = eqfuse.atc(

@@ -38,7 +38,7 @@ def searching(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def with_flags(**arguments: Any) -> None:
-        from eqfuse.shapes import parse_dims
+        from eqfuse.preparing.shapes import parse_dims
 
         arguments["dim"] = parse_dims(arguments["dim"] or [])
         command(**{name: value for name, value in arguments.items() if value is not None or name not in shared})

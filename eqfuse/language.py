@@ -32,12 +32,12 @@ from eqfuse.egraph.patterns import (
 from eqfuse.egraph.rules import Match, Partition, composite, kernel_rule, rule
 from eqfuse.egraph.terms import Node, Refusal, Value
 from eqfuse.egraph.variants import in_order
+from eqfuse.extensions.outlining import allow_functions
+from eqfuse.extensions.partitioning import apply_partitions
+from eqfuse.extensions.user_rules import admit, check_pattern
 from eqfuse.files import load_model, to_proto
-from eqfuse.inlining import name_nodes
-from eqfuse.outlining import allow_functions
-from eqfuse.partitioning import apply_partitions
+from eqfuse.preparing.inlining import name_nodes
 from eqfuse.settings import ModelSource
-from eqfuse.user_rules import admit, check_pattern
 
 __all__ = [
     "ANY",

@@ -6,15 +6,16 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TypeAlias, Unpack
 
-from eqfuse import defaults, shapes
+from eqfuse import defaults
 from eqfuse.backends.emit import Emitted
-from eqfuse.blame import rules_responsible, users_responsible
 from eqfuse.egraph.constants import Array
 from eqfuse.egraph.errors import InputError, VerificationError
 from eqfuse.egraph.kernels import Target
 from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.files import check_writable, load_model, write_text
-from eqfuse.report import build_report, egraph_dump
+from eqfuse.preparing import shapes
+from eqfuse.reporting.blame import rules_responsible, users_responsible
+from eqfuse.reporting.report import build_report, egraph_dump
 from eqfuse.result import Result
 from eqfuse.run import Run, collector_paused, dump_if_asked, run_search
 from eqfuse.settings import FilePath, ModelSource, SearchOptions, choice, resolve

@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
-from eqfuse import shapes
-from eqfuse.atc_notices import notices
 from eqfuse.backends.emit import Emitted, emit
 from eqfuse.constraints import with_forced_kernels
 from eqfuse.egraph.errors import EqfuseWarning
 from eqfuse.egraph.lifting import lift
 from eqfuse.egraph.rules import KernelRule, Partition
+from eqfuse.extensions.partitioning import Partitioned, apply_partitions
 from eqfuse.files import load_model
-from eqfuse.inlining import inline_functions, name_nodes
-from eqfuse.partitioning import Partitioned, apply_partitions
+from eqfuse.preparing import shapes
+from eqfuse.preparing.inlining import inline_functions, name_nodes
+from eqfuse.reporting.atc_notices import notices
 from eqfuse.rewrites.atc.selection import depthwise_objections
 from eqfuse.search import Clock, Outcome, search_all
 from eqfuse.settings import ModelSource, Settings
@@ -123,7 +123,7 @@ def _prepared(original: ir.Model, opset: int | None) -> ir.Model:
     working = load_model(original) if original.functions or opset is not None else original
     inline_functions(working)
     if opset is not None:
-        from eqfuse.upgrading import upgrade
+        from eqfuse.preparing.upgrading import upgrade
 
         working = upgrade(working, opset)
     name_nodes(working)

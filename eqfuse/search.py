@@ -16,8 +16,8 @@ from eqfuse.egraph.terms import Node, Refusal
 from eqfuse.extract.covering import covering_problem
 from eqfuse.extract.exact import conclude
 from eqfuse.extract.greedy import search_greedily
-from eqfuse.extract.incumbent import TOLERANCE, Incumbent
 from eqfuse.extract.problem import Problem, Solution, expired, schedule
+from eqfuse.extract.solving.incumbent import TOLERANCE, Incumbent
 from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.rewrites import fusion
 from eqfuse.seeds import Planner, cannot_run

@@ -19,7 +19,7 @@ from eqfuse.extract.merging import merge_greedily
 from eqfuse.extract.operator_graph import OperatorGraph
 from eqfuse.extract.problem import expired
 from eqfuse.extract.strategies.protocol import Gate, IllegalGroupError, Strategy, plan_of, rewrites_of
-from eqfuse.inlining import KERNEL
+from eqfuse.preparing.inlining import KERNEL
 from eqfuse.rewrites.fusion import Candidates
 
 Admits: TypeAlias = Callable[[str, Sequence[Node]], bool]

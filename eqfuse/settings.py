@@ -16,15 +16,16 @@ from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Target
 from eqfuse.egraph.pricing import Pricer
 from eqfuse.egraph.rules import KernelRule, RuleSet
+from eqfuse.extensions.passes import Passes, load_passes, rules_of
+from eqfuse.extensions.plugins import from_file
 from eqfuse.extract.strategies.protocol import Strategy, rewrites_of
-from eqfuse.passes import Passes, load_passes, rules_of
-from eqfuse.plugins import from_file
-from eqfuse.rewrites import library, onnxruntime
+from eqfuse.preparing.shapes import InputShapes, parse_input_shapes
+from eqfuse.rewrites import library
 from eqfuse.rewrites.atc.selection import without_passes
 from eqfuse.rewrites.atc.strategy import Atc
 from eqfuse.rewrites.atc.switches import SwitchSource
 from eqfuse.rewrites.fusion import RECOMPUTE
-from eqfuse.shapes import InputShapes, parse_input_shapes
+from eqfuse.rewrites.named import onnxruntime
 
 if TYPE_CHECKING:
     from eqfuse.backends.measured.target import OnnxRuntime

@@ -6,17 +6,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from eqfuse.extract.construction import construct
-from eqfuse.extract.cuts import violated_cuts
-from eqfuse.extract.derivation import derive, heaviest_paths
 from eqfuse.extract.greedy import Groundwork, search_greedily
-from eqfuse.extract.highs import Outcome
-from eqfuse.extract.improvement import improve
-from eqfuse.extract.incumbent import TOLERANCE, Incumbent
-from eqfuse.extract.landmarks import find_landmarks
 from eqfuse.extract.problem import Problem, Solution, expired
-from eqfuse.extract.program import Mask, Program
-from eqfuse.extract.solver import Solver
+from eqfuse.extract.solving.construction import construct
+from eqfuse.extract.solving.cuts import violated_cuts
+from eqfuse.extract.solving.derivation import derive, heaviest_paths
+from eqfuse.extract.solving.highs import Outcome
+from eqfuse.extract.solving.improvement import improve
+from eqfuse.extract.solving.incumbent import TOLERANCE, Incumbent
+from eqfuse.extract.solving.landmarks import find_landmarks
+from eqfuse.extract.solving.program import Mask, Program
+from eqfuse.extract.solving.solver import Solver
 
 _SCALED_COST = 2.0**20  # About what the incumbent costs in the solver, whose absolute tolerances are near 1e-6.
 _ZERO = 1e-6

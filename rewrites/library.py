@@ -5,35 +5,23 @@ from types import ModuleType
 
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.rules import FOLDING, PatternRule, Rule, RuleSet, Switch
-from eqfuse.rewrites import (
-    activations,
+from eqfuse.rewrites import fusion
+from eqfuse.rewrites.algebra import (
     arithmetic,
-    attention,
     batch_norms,
     branches,
     clamps,
     distant_scales,
-    einsum,
-    expands,
-    fusion,
-    lookups,
     masks,
     noops,
-    norms,
-    onnxruntime,
-    padding,
     products,
     quantisation,
-    rotary,
     scales,
-    shapes,
     siblings,
-    slices,
-    softmax,
-    transposes,
-    views,
 )
 from eqfuse.rewrites.atc.table import PASSES, SPELLINGS
+from eqfuse.rewrites.layout import expands, lookups, padding, shapes, slices, transposes, views
+from eqfuse.rewrites.named import activations, attention, einsum, norms, onnxruntime, rotary, softmax
 
 _FAMILIES: list[ModuleType] = [
     noops,

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import onnx_ir as ir
 
 from eqfuse.backends.emit_nodes import NodeWriter
-from eqfuse.conversion import convert
 from eqfuse.deployment.editing import Editor
 from eqfuse.egraph import amct, opsets
 from eqfuse.egraph.building import draft_nodes
@@ -14,7 +13,8 @@ from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.kernels import Kernel, Price, Target
 from eqfuse.egraph.lifting import Program, bodies_of, dynamic_dims, lift
 from eqfuse.egraph.terms import Node, Refusal, Value
-from eqfuse.inlining import inline_functions, name_nodes
+from eqfuse.preparing.conversion import convert
+from eqfuse.preparing.inlining import inline_functions, name_nodes
 
 OPSETS = range(11, 19)
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from eqfuse.deployment.command import Command
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.lifting import dim_names
-from eqfuse.shapes import DYNAMIC, parse_input_shapes
+from eqfuse.preparing.shapes import DYNAMIC, parse_input_shapes
 
 _RANGE = re.compile(r"(\d+)\s*~\s*(-?\d+)(?=\s*(?:[,;]|$))")
 _GEARS = ("dynamic_batch_size", "dynamic_image_size", "dynamic_dims")

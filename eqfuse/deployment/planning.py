@@ -8,8 +8,6 @@ from typing import Any
 
 import onnx_ir as ir
 
-from eqfuse import shapes
-from eqfuse.atc_notices import notices
 from eqfuse.atc_passes import chips_of
 from eqfuse.backends.emit import Emitted
 from eqfuse.backends.targets import resolve_target
@@ -22,8 +20,10 @@ from eqfuse.egraph.kernels import Target
 from eqfuse.egraph.pricing import Pricer
 from eqfuse.extract.strategies.protocol import Strategy
 from eqfuse.files import load_model
-from eqfuse.fusion_result import pass_counts
-from eqfuse.inlining import inline_functions, name_nodes
+from eqfuse.preparing import shapes
+from eqfuse.preparing.inlining import inline_functions, name_nodes
+from eqfuse.reporting.atc_notices import notices
+from eqfuse.reporting.fusion_result import pass_counts
 from eqfuse.rewrites.atc.gate import Switched
 from eqfuse.rewrites.atc.passes import Chips, Pass
 from eqfuse.rewrites.atc.selection import MAY_IGNORE_THE_FILE

@@ -17,10 +17,10 @@ from eqfuse.deployment.planning import Job, chips_for, plan_deployment
 from eqfuse.egraph.errors import InputError
 from eqfuse.files import check_writable, load_model, save_model, write_text
 from eqfuse.files.external import data_files
-from eqfuse.fusion_result import fusion_result
-from eqfuse.inlining import name_nodes
 from eqfuse.pipeline import Feed, check_destinations, verified
-from eqfuse.report import build_report
+from eqfuse.preparing.inlining import name_nodes
+from eqfuse.reporting.fusion_result import fusion_result
+from eqfuse.reporting.report import build_report
 from eqfuse.result import Result
 from eqfuse.rewrites.atc.switch_file import read_switches, with_optimization_switch
 from eqfuse.rewrites.atc.switches import Switches

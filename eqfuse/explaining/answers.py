@@ -11,12 +11,12 @@ from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.kernels import Step
 from eqfuse.egraph.terms import Node
 from eqfuse.explaining.work import Work
-from eqfuse.extract.incumbent import TOLERANCE
-from eqfuse.report import build_report
+from eqfuse.extract.solving.incumbent import TOLERANCE
+from eqfuse.reporting.report import build_report
+from eqfuse.reporting.summary import amount
 from eqfuse.run import Run
 from eqfuse.search import Outcome
 from eqfuse.settings import ModelSource
-from eqfuse.summary import amount
 from eqfuse.verification import Verdict
 
 MOST_LISTED = 5  # in the text; the report has them all

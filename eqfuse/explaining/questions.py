@@ -12,8 +12,8 @@ from eqfuse.explaining.nodes import explain_node, overview
 from eqfuse.explaining.pairs import explain_fusing, explain_separating
 from eqfuse.explaining.registration import not_found, not_loaded
 from eqfuse.explaining.rules import explain_rule
+from eqfuse.extensions.passes import NotLoadedError
 from eqfuse.extract.strategies.protocol import Strategy
-from eqfuse.passes import NotLoadedError
 from eqfuse.run import dump_if_asked, run_search
 from eqfuse.settings import FilePath, ModelSource, SearchOptions, Settings, listed, resolve
 from eqfuse.version import VERSION

@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.rules import RuleSet
 from eqfuse.explaining.answers import Answer, shortened
-from eqfuse.passes import PATH_VARIABLE, Passes, load_passes
+from eqfuse.extensions.passes import PATH_VARIABLE, Passes, load_passes
 from eqfuse.rewrites import library
 
 _DECORATORS = "@rule, @kernel_rule or @composite; a GE pass needs @register_fusion_pass or @register_decompose_pass"

@@ -10,7 +10,7 @@ from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.rules import Gate, KernelRule, Partition, PatternRule, Refused, RuleSet, Switch, source_names
 from eqfuse.explaining.answers import MOST_LISTED, Answer, Inquiry, shortened, times
 from eqfuse.explaining.closest import closest_place
-from eqfuse.rule_report import refusals_of
+from eqfuse.reporting.rule_report import refusals_of
 from eqfuse.run import Run, search_once
 
 _REFUSED = {

@@ -17,7 +17,7 @@ from eqfuse.files import load_model, write_text
 from eqfuse.ge import vocabulary
 from eqfuse.ge.passes import PassStage
 from eqfuse.ge.rules import PassRule
-from eqfuse.inlining import name_nodes
+from eqfuse.preparing.inlining import name_nodes
 from eqfuse.run import Run, search_once
 
 _TITLES = {

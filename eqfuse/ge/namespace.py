@@ -10,10 +10,10 @@ from types import ModuleType
 from typing import Any
 
 from eqfuse.egraph.rules import PatternRule
+from eqfuse.extensions.user_files import IMPORTING, UserCodeError, reporting
 from eqfuse.ge import builder, nodes, passes, registry, replacements, tensors
 from eqfuse.ge.rules import Registration, rule_of
 from eqfuse.ge.vocabulary import DEFINITIONS
-from eqfuse.user_files import IMPORTING, UserCodeError, reporting
 
 
 def _from(module: ModuleType, names: str) -> dict[str, Any]:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from eqfuse.dataflow import nodes_named
 from eqfuse.egraph.errors import InputError
+from eqfuse.extensions.dataflow import nodes_named
 from eqfuse.onnx_tool.descriptions import ANY_PORT, Description, describe, read_sketch
 from eqfuse.onnx_tool.graph import Graph
 from eqfuse.onnx_tool.matching import occurrences

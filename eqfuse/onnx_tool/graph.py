@@ -13,13 +13,13 @@ import onnx_ir as ir
 
 from eqfuse import files
 from eqfuse.backends.naming import Names
-from eqfuse.dataflow import between, detour, made_by, nodes_named, read_by, tensors_named
 from eqfuse.egraph.errors import EqfuseWarning, InputError
+from eqfuse.extensions.dataflow import between, detour, made_by, nodes_named, read_by, tensors_named
+from eqfuse.extensions.outlining import Outliner, allow_functions
 from eqfuse.onnx_tool.descriptions import describe, read_sketch
 from eqfuse.onnx_tool.loading import adopt_header, load
 from eqfuse.onnx_tool.matching import Found, occurrences
 from eqfuse.onnx_tool.node import Node
-from eqfuse.outlining import Outliner, allow_functions
 from eqfuse.settings import FilePath, ModelSource
 from eqfuse.splitting.workflow import cut
 

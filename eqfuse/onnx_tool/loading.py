@@ -10,7 +10,7 @@ import onnx_ir as ir
 from eqfuse.egraph.errors import EqfuseWarning, InputError, unknown_name
 from eqfuse.files import load_model
 from eqfuse.files.traversal import bodies
-from eqfuse.inlining import name_nodes
+from eqfuse.preparing.inlining import name_nodes
 from eqfuse.settings import ModelSource
 
 ASSUMED_OPSET = 21

@@ -5,12 +5,12 @@ from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
-from eqfuse.dataflow import reads
 from eqfuse.egraph.binding import matches_as_written
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.input_graph import InputGraph
 from eqfuse.egraph.patterns import ANY, Either, Pattern, Var, call, optional, outputs, rest
 from eqfuse.egraph.terms import ABSENT, UNKNOWN, Node, Op, Value
+from eqfuse.extensions.dataflow import reads
 from eqfuse.onnx_tool.descriptions import ANY_PORT, Link, Sketch
 
 

@@ -12,7 +12,7 @@ from eqfuse.egraph.kernels import Kernel, Step
 from eqfuse.egraph.operators import Kind
 from eqfuse.egraph.terms import Node, Value
 from eqfuse.pages.roofline import operations
-from eqfuse.report import launches, value_name
+from eqfuse.reporting.report import launches, value_name
 from eqfuse.search import Outcome
 
 NO_LAUNCH = "no launch"

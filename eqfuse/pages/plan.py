@@ -9,9 +9,9 @@ from eqfuse.backends.emit import Emitted
 from eqfuse.pages.graphs import graph_data
 from eqfuse.pages.rendering import cost_label, render
 from eqfuse.pages.roofline import peaks
+from eqfuse.reporting.summary import summary_rows
 from eqfuse.run import Run
 from eqfuse.settings import ModelSource
-from eqfuse.summary import summary_rows
 
 SCRIPTS = ["elements.js", "layout.js", "drawing.js", "viewer.js", "details.js", "table.js", "roofline.js", "plan.js"]
 

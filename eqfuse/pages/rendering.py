@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
-from eqfuse.summary import amount
+from eqfuse.reporting.summary import amount
 from eqfuse.version import VERSION
 
 

@@ -13,7 +13,7 @@ from eqfuse.egraph.terms import Type
 from eqfuse.files import load_model, to_proto
 from eqfuse.files.maps import hide_maps
 from eqfuse.files.skeleton import skeleton_of
-from eqfuse.inlining import inline_functions
+from eqfuse.preparing.inlining import inline_functions
 
 
 def boundary_types(model: ir.Model, names: Collection[str], source: str) -> dict[str, ir.Value]:

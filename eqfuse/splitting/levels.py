@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from eqfuse.dataflow import ancestors, descendants, detour, made_by, read_by, reads, subgraphs_of
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.operators import OPERATORS
+from eqfuse.extensions.dataflow import ancestors, descendants, detour, made_by, read_by, reads, subgraphs_of
 
 
 @dataclass(frozen=True)

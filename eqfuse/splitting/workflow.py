@@ -9,10 +9,10 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import RemoveUnusedFunctionsPass
 
-from eqfuse.dataflow import between, nodes_named, tensors_named, values_of
 from eqfuse.egraph.errors import InputError
+from eqfuse.extensions.dataflow import between, nodes_named, tensors_named, values_of
 from eqfuse.files import check_writable, load_model, save_model, to_proto
-from eqfuse.inlining import name_nodes
+from eqfuse.preparing.inlining import name_nodes
 from eqfuse.settings import FilePath, ModelSource, listed
 from eqfuse.splitting.boundary import boundary_types
 from eqfuse.splitting.levels import Level, levels_of

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from eqfuse import defaults
-from eqfuse.summary import amount
+from eqfuse.reporting.summary import amount
 
 Row: TypeAlias = Mapping[str, Any]
 

@@ -9,7 +9,7 @@ from typing import Any
 from eqfuse.egraph.errors import EqfuseError, InputError
 from eqfuse.egraph.kernels import Kernel, Price, Target
 from eqfuse.extract.strategies.protocol import Gate, Strategy
-from eqfuse.report import launches
+from eqfuse.reporting.report import launches
 from eqfuse.rewrites.fusion import Candidates
 from eqfuse.run import Run, run_search
 from eqfuse.search import Clock, best_partition

@@ -34,8 +34,8 @@ from eqfuse.rewrites.atc.pieces import (
     then,
     vector,
 )
-from eqfuse.rewrites.norms import recognise_layer_norm
-from eqfuse.rewrites.softmax import recognise_softmax
+from eqfuse.rewrites.named.norms import recognise_layer_norm
+from eqfuse.rewrites.named.softmax import recognise_softmax
 
 total, split = variables("total split")
 

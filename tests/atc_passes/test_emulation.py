@@ -9,7 +9,7 @@ from atc_cases import CASES, IMAGE, Model, quantised
 from models import kernels, parse
 
 import eqfuse
-from eqfuse.fusion_result import fusion_result
+from eqfuse.reporting.fusion_result import fusion_result
 from eqfuse.rewrites.atc.passes import Stage
 from eqfuse.rewrites.atc.switches import Switches
 from eqfuse.rewrites.atc.table import PASSES

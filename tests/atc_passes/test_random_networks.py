@@ -6,7 +6,7 @@ import random
 import pytest
 from atc_cases import IMAGE, Model
 
-from eqfuse.fusion_result import pass_counts
+from eqfuse.reporting.fusion_result import pass_counts
 from eqfuse.rewrites.atc.switches import Switches
 from eqfuse.rewrites.atc.table import PASSES
 from eqfuse.run import run_search

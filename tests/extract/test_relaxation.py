@@ -3,12 +3,12 @@
 import numpy as np
 import pytest
 
-from eqfuse.extract import highs, spans
 from eqfuse.extract.exact import exact
 from eqfuse.extract.greedy import search_greedily
-from eqfuse.extract.incumbent import Incumbent
 from eqfuse.extract.problem import Choice, Problem
-from eqfuse.extract.program import Program
+from eqfuse.extract.solving import highs, spans
+from eqfuse.extract.solving.incumbent import Incumbent
+from eqfuse.extract.solving.program import Program
 
 
 def problem_of(kernels, given):

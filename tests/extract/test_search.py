@@ -8,10 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from eqfuse.extract import solver
 from eqfuse.extract.exact import exact
 from eqfuse.extract.greedy import greedy
 from eqfuse.extract.problem import Choice, InvalidSolutionError, NoSolutionError, Problem, Solution, schedule
+from eqfuse.extract.solving import solver
 
 both = pytest.mark.parametrize("extract", [greedy, exact])
 

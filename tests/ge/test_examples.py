@@ -15,7 +15,7 @@ from google.protobuf import text_format
 from models import operators, parse, simplify
 
 import eqfuse
-from eqfuse.passes import load_passes, rules_of
+from eqfuse.extensions.passes import load_passes, rules_of
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 ADD = "g (float[2,4] x) => (float[2,4] y) { [add] a = Add(x, c) y = Relu(a) }"
@@ -126,7 +126,7 @@ def test_ge_is_importable_inside_methods_and_nowhere_else(tmp_path, monkeypatch)
 def test_a_run_without_passes_imports_none_of_this():
     code = "import sys; from eqfuse import pipeline; pipeline.resolve('nodes', 'optimal'); print(*sys.modules)"
     modules = subprocess.run([sys.executable, "-c", code], check=True, capture_output=True, text=True).stdout.split()
-    assert "eqfuse.passes" in modules
+    assert "eqfuse.extensions.passes" in modules
     assert not [name for name in modules if name.split(".")[:2] == ["eqfuse", "ge"] or name == "ge"]
 
 

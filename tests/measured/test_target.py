@@ -16,7 +16,7 @@ from eqfuse.backends.measured.profiling import Measurement, measure, summarise
 from eqfuse.backends.measured.target import OnnxRuntime
 from eqfuse.racing import decision
 from eqfuse.racing.timing import EntrantError, Timing, time_models, timings
-from eqfuse.summary import summarise as summary_of
+from eqfuse.reporting.summary import summarise as summary_of
 
 SILU = "g(float[n,8] x) => (float[n,8] y) { s = Sigmoid(x)  y = Mul(x, s) }"
 PADDED = parse(

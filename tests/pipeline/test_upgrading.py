@@ -9,10 +9,10 @@ import pytest
 from models import operators, parse, run, simplify
 
 import eqfuse
-from eqfuse.conversion import convert
 from eqfuse.egraph.errors import InputError
 from eqfuse.files import load_model
-from eqfuse.upgrading import upgrade
+from eqfuse.preparing.conversion import convert
+from eqfuse.preparing.upgrading import upgrade
 
 TRAPS = Path(__file__).parents[1] / "traps"
 X = np.random.default_rng(0).normal(size=(2, 4, 7, 5)).astype(np.float32)

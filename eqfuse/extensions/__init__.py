@@ -1,0 +1,1 @@
+"""Users' own rules, composites, targets and strategies."""

@@ -1,0 +1,1 @@
+"""Getting a loaded model ready to lift: its shapes, functions and opset."""

@@ -1,0 +1,1 @@
+"""Rules of arithmetic and linear algebra."""

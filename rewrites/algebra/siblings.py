@@ -1,0 +1,149 @@
+"""Layers that share an input are one wide layer and a Split: Q, K and V; gate and up; Inception's branches.
+
+    f(x·A + a), f(x·B + b) = Split(f(x·[A B] + [a b]))
+    heads(Split(y)) = Split(heads(y))                    heads is attention's Reshape and Transpose
+
+Siblings merge all at once, never by subsets, and no rule takes a wide layer apart or concatenates its parts again.
+"""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from eqfuse.egraph import sizes
+from eqfuse.egraph.building import build, rebuild
+from eqfuse.egraph.graph import EGraph
+from eqfuse.egraph.operators import Kind
+from eqfuse.egraph.ops import Mul, Reshape, Sigmoid, Split, Transpose
+from eqfuse.egraph.patterns import ANY, any_of, rest, variables
+from eqfuse.egraph.rules import Match, Perm, rule
+from eqfuse.egraph.terms import Node, Value
+from eqfuse.rewrites.algebra.affine import is_step
+from eqfuse.rewrites.algebra.layers import Layer, joined, lineage, linear, made_by, products_of
+from eqfuse.rewrites.algebra.weights import known
+
+x, y, p, activation, split, part, heads = variables("x y p activation split part heads")
+
+_WIDEST = 4  # siblings in one layer: a kernel may store any subset of a Split's parts
+_unary = any_of(where=lambda operator: operator.broadcasts and not operator.predicate)
+_layer = linear(x).bound(y)
+_member = _layer | _unary(_layer, rest()).named(activation) | Mul(_layer, Sigmoid(y)).named(activation)
+
+
+@dataclass(frozen=True)
+class _Sibling:
+    layer: Layer
+    result: Value
+    position: int  # in the model
+    activation: Node | None  # the only reader of its result
+
+
+@rule(_member, group_by=x)
+def merge_siblings(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
+    """MatMuls, Gemms or Convs of one input are one wide operator, with any activation they share, and a Split."""
+    return _merge_alike(graph, [match for match in matches if not _holds_distant_scale(match)])
+
+
+@rule(_member, group_by=x)
+def merge_scaled_siblings(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
+    """The same with attention's scale in the weights, which suits a plan that has no Attention node to take it."""
+    return _merge_alike(graph, matches) if any(map(_holds_distant_scale, matches)) else {}
+
+
+def _holds_distant_scale(match: Match) -> bool:
+    return made_by(match["product"], "fold_distant_scale", "fold_paired_scales")
+
+
+def _merge_alike(graph: EGraph, matches: Sequence[Match]) -> dict[Value, Value]:
+    alike: dict[Hashable, list[_Sibling]] = {}
+    for sibling in _siblings(graph, matches):
+        layer = sibling.layer
+        alike.setdefault((layer.node.op.key, known(layer.w).shape[2:]), []).append(sibling)
+    equal: dict[Value, Value] = {}
+    for group in alike.values():
+        for start in range(0, len(group) - 1, _WIDEST):
+            equal |= _merge(graph, group[start : start + _WIDEST])
+    return equal
+
+
+def _siblings(graph: EGraph, matches: Sequence[Match]) -> list[_Sibling]:
+    """Of all the forms that rules have given each layer, the one that has absorbed the most; in the model's order."""
+    activations = {match["y"]: match["activation"] for match in matches if _is_activation(graph, match)}
+    taken: set[Node] = set()
+    chosen: dict[Value, _Sibling] = {}
+    for match in sorted(matches, key=_reach, reverse=True):
+        layer = None if match["activation"] else Layer.of(match["product"], match["bias"])
+        layer = layer and layer.as_matmul()
+        if layer is None or layer.groups > 1 or match.root in chosen:
+            continue
+        weighted = {node for node in lineage(match["product"]) if node.derivation is None and node.inputs[1].const}
+        origins = weighted or {match["product"]}
+        if taken.isdisjoint(origins):
+            taken |= origins
+            position = min(node.id for node in origins)
+            chosen[match.root] = _Sibling(layer, match.root, position, activations.get(match.root))
+    siblings = (sibling for sibling in chosen.values() if not _has_absorbed_its_input(graph, sibling))
+    return sorted(siblings, key=lambda sibling: sibling.position)
+
+
+def _reach(match: Match) -> int:
+    """How much of the model a match stands for."""
+    return len({name for node in match.nodes for name in node.sources}) + len(match.nodes)
+
+
+def _has_absorbed_its_input(graph: EGraph, sibling: _Sibling) -> bool:
+    """Whether the layer also has a form that starts further back, so that it joins its siblings there."""
+    x = graph.find(sibling.layer.x)
+    return any(
+        node.derivation.rule in ("fold_input_affine", "fold_norm_affine")
+        and any(
+            graph.find(replaced.inputs[0]) is x for replaced in node.derivation.matched if replaced.kind is Kind.CUBE
+        )
+        for node in products_of(graph, sibling.result)
+        if node.derivation
+    )
+
+
+def _is_activation(graph: EGraph, match: Match) -> bool:
+    node = match["activation"]
+    if node is None or is_step(node) or node.output.shape != match["y"].shape:
+        return False
+    if not set(graph.readers(match["y"])) <= set(match.nodes):
+        return False
+    if node.name == "Mul":
+        return any(inner.name == "Sigmoid" for inner in match.nodes)
+    return all(value.const and value.const.size == 1 for value in node.operands[1:]) and not node.inputs[0].const
+
+
+def _merge(graph: EGraph, group: Sequence[_Sibling]) -> dict[Value, Value]:
+    layers = [sibling.layer for sibling in group]
+    wide = joined(layers).build()
+    if wide is None:
+        return {}
+    results = [sibling.result for sibling in group]
+    activations = [sibling.activation for sibling in group if sibling.activation]
+    if len(activations) == len(group) and len({_function(graph, node) for node in activations}) == 1:
+        first = activations[0]
+        wide = Mul(wide, Sigmoid(wide)) if first.name == "Mul" else rebuild(first, wide, *first.inputs[1:])
+        results = [node.output for node in activations]
+    parts = build("Split", wide, axis=layers[0].output_axis, split=[layer.channels for layer in layers])
+    return dict(zip(results, parts.outputs, strict=True))
+
+
+def _function(graph: EGraph, activation: Node) -> Hashable:
+    return activation.op.key, *(() if activation.name == "Mul" else map(graph.find, activation.inputs[1:]))
+
+
+@rule(Transpose(Reshape(Split(x).named(split).bound(part), ANY).bound(heads), perm=p))
+def split_after_heads(graph: EGraph, x: Value, split: Node, part: Value, heads: Value, p: Perm) -> Value | None:
+    """Parts of a Split that are each cut into heads and transposed share one Reshape and one Transpose."""
+    if split["axis"] != 2 or x.rank != 3 or heads.rank != 4 or heads.shape[:2] != x.shape[:2] or p[:2] != (0, 2):
+        return None
+    width = heads.shape[3]
+    if not isinstance(width, int) or not width or any(size % width for size in split["split"]):
+        return None
+    counts = [size // width for size in split["split"]]
+    if (cut := sizes.reshape(graph, x, (*x.shape[:2], sum(counts), width))) is None:
+        return None
+    parts = build("Split", Transpose(cut, perm=(0, 2, 1, 3)), axis=1, split=counts).outputs
+    result = parts[[graph.find(output) for output in split.outputs].index(graph.find(part))]
+    return result if p == (0, 2, 1, 3) else Transpose(result, perm=(0, 1, 3, 2))

@@ -1,0 +1,1 @@
+"""Rules about shapes, views and data movement."""

@@ -1,0 +1,1 @@
+"""Rules that recognise and decompose named operators."""
