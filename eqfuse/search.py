@@ -157,7 +157,8 @@ def best_partition(outcome: Outcome, settings: Settings, clock: Clock) -> Soluti
     planner = Planner(candidates, outcome.saturation, settings.rules)
     planner.gate.deadline = clock.share(0.6)
     graph = planner.graph_of(outcome.plan)
-    rivals = [planner.follow(baseline, graph) for baseline in settings.baselines]
+    layered = graph.with_integer_layers(planner.gate.step)  # as the baselines see a quantised model
+    rivals = [planner.follow(baseline, layered) for baseline in settings.baselines]
     _, solution = _extract([outcome.plan, planner.merged(graph), *rivals], planner, candidates, clock)
     return replace(solution, optimal=solution.optimal and not (candidates.limits_hit or planner.gate.timed_out))
 
