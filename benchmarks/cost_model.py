@@ -1,24 +1,24 @@
-"""Refit the shipped chips to measured kernels, and print the tables of docs/cost-model.md.
+"""Refit the shipped chips to measured kernels. Also the tables of docs/cost-model.md.
 
     python benchmarks/cost_model.py PROFILES [--write]
 
 PROFILES is a folder with the four files named below; docs/cost-model.md says where they come from. Without --write
 nothing changes, and the exit status says whether the fits give the shipped constants. With it, they replace the
-constants and the plots (which need matplotlib).
+constants and the plot (which needs matplotlib).
 """
 
 import argparse
 import itertools
-import shutil
 import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import numpy as np
+from measurements import Rows
 from scipy.optimize import least_squares
 from scipy.stats import spearmanr
 
@@ -50,6 +50,7 @@ Predictor = Callable[[Sequence[Sample], Sequence[Sample]], Sequence[float]]
 @dataclass(frozen=True)
 class Study:
     calibration: Calibration
+    target_file: str
     samples: list[Sample]
     predicted: list[float]  # each by a fit that did not see its input shapes
     roofline: list[float]  # likewise
@@ -95,45 +96,60 @@ def cross_validated(samples: Sequence[Sample], predictor: Predictor) -> list[flo
     return [predicted[sample.task] for sample in samples]
 
 
-def study(chip: Chip, path: Path, output: Path) -> Study:
-    calibration = calibrate(path, target=Ascend(chip), output=output)
+def study(chip: Chip, path: Path) -> Study:
+    with tempfile.TemporaryDirectory() as scratch:
+        output = Path(scratch, f"{chip.name}.toml")
+        calibration = calibrate(path, target=Ascend(chip), output=output)
+        target_file = output.read_text()
     profile = read_profile(path)
     samples = samples_of(profile, runnable(profile, chip)[0], profile.durations() or {})
     predicted, roofline = (cross_validated(samples, predictor) for predictor in (partial(by_model, chip), by_roofline))
-    return Study(calibration, samples, predicted, roofline)
+    return Study(calibration, target_file, samples, predicted, roofline)
 
 
-def print_table(titles: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (titles, ["---"] * len(titles), *rows):
-        print(f"| {' | '.join(map(str, row))} |")
-    print()
+@cache
+def studies_of(profiles: Path) -> dict[str, Study]:
+    guessed = Tuning(**{name: limits.guess for name, limits in RANGES.items()})
+    studies: dict[str, Study] = {}
+    for name, file, sibling in FITS:
+        chip = replace(chips()[name], tuning=studies[sibling].calibration.chip.tuning if sibling else guessed)
+        studies[name] = study(chip, profiles / file)
+    return studies
 
 
-def print_tables(studies: dict[str, Study]) -> None:
-    overall, operators = [], []
-    for name, found in studies.items():
-        shipped = Accuracy.of(predictions(found.calibration.chip, found.samples), found.measured)
-        print(f"{name}, on the kernels that it was fitted to: {shipped}", file=sys.stderr)
-        ours, baseline = (Accuracy.of(times, found.measured) for times in (found.predicted, found.roofline))
-        priced = f"{found.calibration.priced} of {found.calibration.rows}"
-        ranks = f"{spearmanr(found.predicted, found.measured).statistic:.3f}"
-        errors = [f"{error:.1%}" for error in (ours.median, ours.ninetieth, baseline.median, baseline.ninetieth)]
-        overall.append([name, priced, *errors[:2], ranks, *errors[2:]])
+def accuracy(profiles: Path) -> Rows:
+    ours = ["Median error", "90th percentile", "Spearman", "Median, fitted to all"]
+    yield ["Chip", "Rows priced", *ours, "Roofline: median", "Roofline: 90th"]
+    for name, found in studies_of(profiles).items():
+        seen = predictions(found.calibration.chip, found.samples)
+        model, shipped, roofline = (Accuracy.of(t, found.measured) for t in (found.predicted, seen, found.roofline))
+        yield [
+            name,
+            f"{found.calibration.priced} of {found.calibration.rows}",
+            *(f"{error:.1%}" for error in (model.median, model.ninetieth)),
+            f"{spearmanr(found.predicted, found.measured).statistic:.3f}",
+            *(f"{error:.1%}" for error in (shipped.median, roofline.median, roofline.ninetieth)),
+        ]
+
+
+def operators(profiles: Path) -> Rows:
+    yield ["Chip", "Operator", "Kernels", "Median error", "Median predicted / measured"]
+    for name, found in studies_of(profiles).items():
         groups = defaultdict(list)
         for sample, time in zip(found.samples, found.predicted, strict=True):
             for group in [sample.task.operator] + ["**all fused kernels**"] * is_fused(sample.task):
                 groups[group].append(time / sample.measured)
         for group, ratios in sorted(groups.items(), key=lambda item: -len(item[1])):
             error = Accuracy.of(ratios, [1] * len(ratios)).median
-            operators.append([name, group, len(ratios), f"{error:.1%}", f"{np.median(ratios):.2f}"])
-    print_table(
-        ["Chip", "Rows priced", "Median error", "90th percentile", "Spearman", "Roofline: median", "Roofline: 90th"],
-        overall,
-    )
-    print_table(["Chip", "Operator", "Kernels", "Median error", "Median predicted / measured"], operators)
-    tunings = [found.calibration.chip.tuning for found in studies.values()]
-    rows = [[f"`{parameter}`", *(f"{getattr(tuning, parameter):g}" for tuning in tunings)] for parameter in RANGES]
-    print_table(["Parameter", *studies], rows)
+            yield [name, group, len(ratios), f"{error:.1%}", f"{np.median(ratios):.2f}"]
+
+
+def parameters() -> Rows:
+    """As shipped."""
+    names = [name for name, _, _ in FITS]
+    yield ["Parameter", *names]
+    for parameter in RANGES:
+        yield [f"`{parameter}`", *(f"{getattr(chips()[name].tuning, parameter):g}" for name in names)]
 
 
 def plot(studies: dict[str, Study], path: Path) -> None:
@@ -160,23 +176,18 @@ def plot(studies: dict[str, Study], path: Path) -> None:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("profiles", type=Path)
-    parser.add_argument("--write", action="store_true", help="replace the shipped constants and the plots")
+    parser.add_argument("--write", action="store_true", help="replace the shipped constants and the plot")
     arguments = parser.parse_args()
     if missing := [file for _, file, _ in FITS if not (arguments.profiles / file).is_file()]:
         parser.error(f"{arguments.profiles} lacks {', '.join(missing)}")
-    guessed = Tuning(**{name: limits.guess for name, limits in RANGES.items()})
-    studies: dict[str, Study] = {}
-    with tempfile.TemporaryDirectory() as scratch:
-        for name, file, sibling in FITS:
-            chip = replace(chips()[name], tuning=studies[sibling].calibration.chip.tuning if sibling else guessed)
-            studies[name] = study(chip, arguments.profiles / file, Path(scratch, f"{name}.toml"))
-            print(studies[name].calibration, file=sys.stderr)
-        print_tables(studies)
-        if arguments.write:
-            for name in studies:
-                shutil.copy(Path(scratch, f"{name}.toml"), FITTED)
-            plot(studies, PLOTS / "cost-model.png")
-            return 0
+    studies = studies_of(arguments.profiles)
+    for found in studies.values():
+        print(found.calibration)
+    if arguments.write:
+        for name, found in studies.items():
+            (FITTED / f"{name}.toml").write_text(found.target_file)
+        plot(studies, PLOTS / "cost-model.png")
+        return 0
     changed = [name for name, found in studies.items() if found.calibration.chip != chips()[name]]
     print(f"These differ from the shipped constants: {', '.join(changed)}" if changed else "Same as shipped.")
     return bool(changed)

@@ -1,7 +1,6 @@
 """The tables of docs/benchmarks.md. Each function measures one, and gives its header and rows."""
 
 import json
-import os
 import tempfile
 import time
 from collections.abc import Iterator
@@ -24,6 +23,10 @@ PEER_MODELS = [
 FAMILY_MODELS = ["light_inception_v2", "efficientnet_b0", "mobilenetv2", "minilm", "distilgpt2", "llama"]
 
 
+def corpus_models() -> list[str]:
+    return sorted(built_models(), key=lambda name: (name.startswith("light_"), name))
+
+
 def _path(name: str) -> Path:
     return CORPUS / f"{name}.onnx"
 
@@ -37,7 +40,7 @@ def _status(report: dict) -> str:
 
 def corpus() -> Rows:
     yield ["Model", "Target", "Kernels", "Predicted us", "Gain", "Status", "Candidates", "Verified", "Seconds"]
-    for name in sorted(built_models(), key=lambda name: (name.startswith("light_"), name)):
+    for name in corpus_models():
         for chip in CHIPS:
             report = eqfuse.optimize(_path(name), target=chip).report
             yield [
@@ -121,10 +124,11 @@ def scale() -> Rows:
             yield [label, *counts, _status(usage.report), *used]
 
 
-def egraphs() -> Rows:
-    """Needs $EQFUSE_EGRAPHS, a folder of extraction-gym's files."""
-    yield ["E-graph", "Cost", "Status", "Seconds"]
-    for path in sorted(Path(os.environ["EQFUSE_EGRAPHS"]).glob("*.json")):
+def egraphs(folder: Path) -> Rows:
+    yield ["E-graph", "Nodes", "Cost", "Status", "Seconds"]
+    for path in sorted(folder.glob("*.json")):
+        size = len(json.loads(path.read_text())["nodes"])
         start = time.monotonic()
-        report = eqfuse.extract_egraph(path)
-        yield [f"`{path.stem}`", f"{report['cost']:.6f}", _status(report), f"{time.monotonic() - start:.1f}"]
+        report = eqfuse.extract_egraph(path, time_limit=60)
+        seconds = time.monotonic() - start
+        yield [f"`{path.stem}`", f"{size:,}", f"{report['cost']:.6f}", _status(report), f"{seconds:.1f}"]

@@ -1,14 +1,9 @@
-"""Compare all strategies over the corpus:  python benchmarks/strategies.py [MODEL...]
+"""The table of docs/comparisons.md. It fails if a run does, or if any strategy beats `optimal`."""
 
-Prints the table of docs/comparisons.md, and fails if a run does, or if any strategy beats `optimal`.
-"""
-
-import sys
-from collections.abc import Sequence
 from statistics import geometric_mean
 
-from corpus import CORPUS, built_models
-from measurements import CHIPS, Rows
+from corpus import CORPUS
+from measurements import CHIPS, Rows, corpus_models
 
 import eqfuse
 from eqfuse.defaults import STRATEGIES
@@ -17,11 +12,11 @@ RIVALS = [name for name in STRATEGIES if name != "optimal"]
 LIBRARY = ("autofuse", "tvm", "xla")  # the baselines that share one rewritten graph
 
 
-def strategies(models: Sequence[str] = ()) -> Rows:
+def strategies() -> Rows:
     yield ["Model", "Target", "`optimal`, predicted us", *(f"`{name}`" for name in RIVALS), "Partitioning", "Rewrites"]
     for chip in CHIPS:
         ratios = []
-        for model in models or sorted(built_models(), key=lambda name: (name.startswith("light_"), name)):
+        for model in corpus_models():
             report = eqfuse.compare(CORPUS / f"{model}.onnx", target=chip).report
             runs = {run["strategy"]: run for run in report["runs"]}
             if failed := [run for run in runs.values() if run["error"]]:
@@ -40,8 +35,3 @@ def strategies(models: Sequence[str] = ()) -> Rows:
 
 def _excess(ratio: float) -> str:
     return f"{ratio - 1:+z.{2 if ratio < 1.1 else 0}%}"
-
-
-if __name__ == "__main__":
-    for number, row in enumerate(strategies(sys.argv[1:])):
-        print(f"| {' | '.join(map(str, row))} |" + ("\n" + "|---" * len(row) + "|") * (number == 0), flush=True)

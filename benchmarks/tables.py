@@ -10,12 +10,13 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+import cost_model
 import measured_target
 import measurements
 import strategies
 
 DOCS = Path(__file__).resolve().parents[1] / "docs"
-TABLES: dict[str, Callable[[], measurements.Rows]] = {
+TABLES: dict[str, Callable[..., measurements.Rows]] = {
     "corpus": measurements.corpus,
     "strategies": strategies.strategies,
     "nodes": measurements.nodes,
@@ -24,13 +25,17 @@ TABLES: dict[str, Callable[[], measurements.Rows]] = {
     "speed": measurements.speed,
     "scale": measurements.scale,
     "egraphs": measurements.egraphs,
+    "accuracy": cost_model.accuracy,
+    "operators": cost_model.operators,
+    "parameters": cost_model.parameters,
 }
-NEEDS = {"egraphs": "EQFUSE_EGRAPHS"}
+NEEDS = {"egraphs": "EQFUSE_EGRAPHS", "accuracy": "EQFUSE_PROFILES", "operators": "EQFUSE_PROFILES"}
 
 
 def write(name: str) -> None:
     lines = []
-    for row in TABLES[name]():
+    folders = [Path(os.environ[NEEDS[name]])] if name in NEEDS else []
+    for row in TABLES[name](*folders):
         lines.append(f"| {' | '.join(map(str, row))} |")
         print(lines[-1], flush=True)
         if len(lines) == 1:
