@@ -4,13 +4,13 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
 from typing import TypeAlias
 
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.rules import PatternRule
+from eqfuse.extensions.installed import installed_points
 from eqfuse.extensions.user_files import load_file, reporting
 from eqfuse.extensions.user_rules import admit
 
@@ -98,7 +98,7 @@ def _from_file(path: Path) -> Source:
 
 
 def _installed() -> Iterator[Source]:
-    for point in sorted(entry_points(group=ENTRY_POINTS), key=lambda point: point.name):
+    for point in installed_points(ENTRY_POINTS):
         with ExitStack() as stack, reporting(f"the entry point {point.name} = {point.value}"):
             registered = [stack.enter_context(adapter()) for adapter in ADAPTERS]
             found = point.load()

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Collection, Iterable
-from importlib.metadata import EntryPoint, entry_points
+from importlib.metadata import EntryPoint
 from typing import Any
 
 from eqfuse.backends.targets import TargetRow, list_targets
 from eqfuse.egraph.errors import InputError
 from eqfuse.egraph.kernels import Kernel, Price, Target
 from eqfuse.egraph.terms import Node, Refusal
+from eqfuse.extensions.installed import installed_points
 from eqfuse.extensions.user_files import is_reference, load_object, reporting
 from eqfuse.extract.operator_graph import OperatorGraph
 from eqfuse.extract.strategies.protocol import Strategy, rewrites_of
@@ -65,7 +66,7 @@ def installed_targets() -> list[TargetRow]:
 
 def _installed() -> dict[str, EntryPoint]:
     """By name in lower case. A package cannot take the name of one of ours."""
-    points = {point.name.lower(): point for point in entry_points(group=TARGET_ENTRY_POINTS)}
+    points = {point.name.lower(): point for point in installed_points(TARGET_ENTRY_POINTS)}
     ours = {row.name.lower() for row in list_targets()} if points else set()
     return {name: points[name] for name in sorted(points.keys() - ours)}
 

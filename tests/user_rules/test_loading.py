@@ -2,6 +2,7 @@
 
 import gc
 import re
+import shutil
 import sys
 
 import pytest
@@ -131,6 +132,14 @@ def test_a_package_adds_rules_and_targets(site):
     assert (result.report["target"], operators(result.model)) == ("VendorChip", {"Add": 1})
     assert ("twice", "vendor") in [(row.name, row.family) for row in eqfuse.rules()]
     assert "VendorChip" in [row.name for row in eqfuse.targets()]
+
+
+def test_a_package_that_is_removed_meanwhile_is_forgotten(site):
+    write(site / "vendor_rules.py")
+    assert operators(optimized(None).model) == {"Add": 1}
+    assert operators(optimized(None).model) == {"Add": 1}
+    shutil.rmtree(site / "vendor_kit-1.0.dist-info")
+    assert operators(optimized(None).model) == {"Mul": 1}
 
 
 def test_no_rewrites_spares_the_rules_that_were_asked_for(site):
