@@ -8,6 +8,8 @@ import onnx_ir as ir
 from eqfuse.egraph.dims import LARGEST
 from eqfuse.egraph.errors import InputError, unknown_name
 from eqfuse.egraph.lifting import Program, dim_names, dynamic_dims
+from eqfuse.verification.roles import usage_of
+from eqfuse.verification.sizes import Slot, consistent
 
 DYNAMIC = -1
 InputShapes: TypeAlias = str | Mapping[str, Sequence[int]]
@@ -80,10 +82,17 @@ def state_output_sizes(program: Program) -> None:
 
 
 def priced_sizes(model: ir.Model, chosen: Mapping[str, int]) -> dict[str, int]:
+    """The chosen sizes, and for the other dimensions defaults that agree with them and with each other."""
     sizes = dynamic_dims(model)
     for name, size in chosen.items():
         if name not in sizes:
             raise unknown_name("dynamic dimension", name, sizes, f"--dim can name {', '.join(sizes) or 'none here'}")
         if not 1 <= size <= LARGEST:
             raise InputError(f"--dim cannot price {name!r} at {size}; give a size from 1 to {LARGEST}.")
-    return sizes | dict(chosen)
+    slots = [
+        Slot(value.name or "", tuple(dims), usage_of(value))
+        for value in (model.graph.inputs if sizes else ())
+        if (dims := dim_names(value)) and not value.is_initializer()
+    ]
+    implied, _ = consistent(slots, sizes, dict(chosen))
+    return {name: min(max(size, 1), LARGEST) for name, size in implied.items()}

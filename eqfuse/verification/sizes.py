@@ -57,12 +57,17 @@ def size_guesses(slots: Sequence[Slot], fixed: Sizes, priced: Mapping[str, int],
     ]
     seen: list[Sizes] = []
     for guess in guesses:
-        plain = guess | dictated | fixed
-        summed = plain | _sums(plain) | fixed
-        for sizes in (summed | _mask_lengths(slots, summed) | fixed, summed):
+        for sizes in consistent(slots, guess, fixed):
             if sizes not in seen:
                 seen.append(sizes)
                 yield sizes
+
+
+def consistent(slots: Sequence[Slot], guess: Sizes, fixed: Sizes) -> tuple[Sizes, Sizes]:
+    """`guess` with the sizes that weights and other sizes imply: first with a decoder's mask, then without."""
+    plain = guess | _dictated(slots) | fixed
+    summed = plain | _sums(plain) | fixed
+    return summed | _mask_lengths(slots, summed) | fixed, summed
 
 
 def _distinct(names: list[str], spatial: set[str], priced: Mapping[str, int], variant: int) -> Sizes:

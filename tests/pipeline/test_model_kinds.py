@@ -200,6 +200,27 @@ def test_a_decoder_with_a_kv_cache(past, emit):
         np.testing.assert_allclose(actual, expected, atol=1e-5, strict=True)
 
 
+@pytest.mark.parametrize(
+    ("mask", "length", "chosen", "expected"),
+    [
+        ("mask", "total", {}, 256),
+        ("mask", "past + 1", {"past": 30, "new": 4}, 34),  # as Optimum names it, whatever the number of new tokens
+        ("mask", "total", {"total": 7}, 7),
+        ("scale", "past + new", {"new": 1}, 129),
+    ],
+)
+def test_priced_sizes_agree_with_each_other(mask, length, chosen, expected):
+    model = parse(f"""g (float[b,new,4] x, float[b,past,4] cache, float[b,total] {mask}) => (float[4,b,t] y) {{
+        all = Concat <axis = 1> (cache, x)  turned = Transpose <perm = [2, 0, 1]> (all)  y = Mul(turned, {mask}) }}""")
+    model.graph.input[2].type.tensor_type.shape.dim[1].dim_param = length
+    assert eqfuse.optimize(model, dim=chosen, verify=False).report["dims"][length] == expected
+
+
+def test_a_dynamic_channel_count_is_priced_at_what_the_weight_takes():
+    model = parse("g (float[n,c,h,w] x) => (float[n,4,h,w] y) { y = Conv(x, k) }", k=(4, 3, 1, 1))
+    assert eqfuse.optimize(model).report["dims"] == {"n": 1, "c": 3, "h": 128, "w": 128}
+
+
 def test_surviving_nodes_and_tensors_keep_their_names_and_notes():
     nodes = [
         helper.make_node("Identity", ["x"], ["same"], name="gone"),
