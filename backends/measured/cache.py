@@ -40,6 +40,7 @@ class Cache:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self.failure: OSError | None = None  # why a measurement could not be saved
         self._known: dict[str, Measurement] = {}
         self._read = 0  # bytes
 
@@ -51,10 +52,12 @@ class Cache:
     def put(self, key: str, measurement: Measurement) -> Measurement:
         """Gives the measurement that counts, which is another run's if that came first."""
         line = json.dumps({"key": key, "runs_as": measurement.runs_as, "us": measurement.microseconds})
-        with suppress(OSError):
+        try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with self.path.open("ab", buffering=0) as file:
                 file.write(f"\n{line}\n".encode())  # the first break ends a line that a killed run left unfinished
+        except OSError as error:
+            self.failure = error
         self._catch_up()
         return self._known.setdefault(key, measurement)
 

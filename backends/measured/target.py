@@ -47,12 +47,16 @@ class OnnxRuntime:
 
     @property
     def warnings(self) -> tuple[str, ...]:
-        if not self.counts["over_budget"]:
-            return ()
-        return (
-            f"The {self.budget:g} s for timing kernels ran out, so the rest were estimated; "
-            "run again to time more of them, or raise --time-limit.",
-        )
+        notes = []
+        if failure := self._cache.failure:
+            notes.append(
+                f"Kernel times cannot be saved in {self._cache.path.parent} ({failure.strerror}), so every run "
+                "measures them again; name a writable folder in $EQFUSE_CACHE_DIR."
+            )
+        if self.counts["over_budget"]:
+            remedy = "raise --time-limit" if failure else "run again to time more of them, or raise --time-limit"
+            notes.append(f"The {self.budget:g} s for timing kernels ran out, so the rest were estimated; {remedy}.")
+        return tuple(notes)
 
     def may_grow(self, kernel: Kernel) -> bool | Refusal:
         ops = kernel.ops

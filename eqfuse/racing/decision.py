@@ -21,6 +21,7 @@ from eqfuse.verification.values import Style, Trial
 
 RACE_SECONDS = 2.0
 _GUESSES = 2  # feeds in each style
+_OTHER_SIZES = 8  # feeds for a model that does not run at the priced sizes
 
 
 def keep_faster(
@@ -57,8 +58,10 @@ def _race(run: Run, original: ir.Model, result: ir.Model, inputs: Inputs | None)
     except RunError as error:
         if isinstance(error, EntrantError) and error.index:
             return {**unmeasured, "kept": "original", "reason": f"onnxruntime fails on the result ({error})"}
-        return {**unmeasured, "kept": "result", "reason": f"the original could not be timed ({error})"}
+        reason = f"the original could not be timed ({error}); try --inputs or --dim"
+        return {**unmeasured, "kept": "result", "reason": reason}
     faster = after.microseconds < before.microseconds
+    doubt = ", within the noise" * (abs(after.microseconds / before.microseconds - 1) <= after.noise)
     shapes = {name: list(array.shape) for name, array in feeds[after.feed].items() if isinstance(array, np.ndarray)}
     as_priced = all(shapes.get(name, list(shape)) == list(shape) for name, shape in _priced_shapes(run).items())
     return {
@@ -69,7 +72,7 @@ def _race(run: Run, original: ir.Model, result: ir.Model, inputs: Inputs | None)
         "shapes": shapes,
         "prediction_error": run.cost / after.microseconds - 1 if as_priced else None,
         "kept": "result" if faster else "original",
-        "reason": "the result is faster" if faster else "the result is no faster",
+        "reason": f"the result is faster{doubt}" if faster else "the result is no faster",
     }
 
 
@@ -82,11 +85,11 @@ def _priced_shapes(run: Run) -> dict[str, Sequence[int]]:
 
 
 def _feeds(run: Run, inputs: Inputs | None) -> list[Tensors]:
-    """The user's inputs, and for the rest invented ones of the sizes that were priced."""
-    shapes = _priced_shapes(run)
-    inventor = Inventor(run.original, given_feed(run.original, inputs, {}), shapes, run.sizes)
-    trial = Trial(0, size_variant=0, magnitude=1)
-    feeds = [feed for style in Style for feed, _ in islice(inventor.guesses(trial, [style]), _GUESSES)]
+    """The user's inputs, and for the rest invented ones: of the priced sizes, then of those that verification tries."""
+    given, trial = given_feed(run.original, inputs, {}), Trial(0, size_variant=0, magnitude=1)
+    as_priced, free = (Inventor(run.original, given, shapes, run.sizes) for shapes in (_priced_shapes(run), {}))
+    feeds = [feed for style in Style for feed, _ in islice(as_priced.guesses(trial, [style]), _GUESSES)]
+    feeds += [feed for feed, _ in islice(free.guesses(trial, list(Style)), _OTHER_SIZES)] if run.sizes else []
     if not feeds:
-        raise RunError("no input could be invented; give one with --inputs")
+        raise RunError("no input could be invented")
     return feeds

@@ -209,6 +209,26 @@ def test_a_real_race_runs_at_the_priced_sizes(monkeypatch):
     assert (race["shapes"], race["rounds"]) == ({"x": [5, 8]}, 9)
 
 
+def test_a_model_that_does_not_run_at_the_priced_sizes_races_at_others(monkeypatch):
+    monkeypatch.setattr(decision, "time_models", time_models)
+    monkeypatch.setattr(decision, "RACE_SECONDS", 0)
+    model = parse("g(float[n,8] x, float[m,8] z) => (float[n,8] y) { y = Add(x, z) }")
+    race = optimized(model, dim={"n": 5, "m": 3}).report["onnxruntime"]["race"]
+    assert (race["rounds"], race["prediction_error"]) == (9, None)
+
+
+def test_a_win_within_the_noise_says_so(race):
+    race[1] = 199.0
+    assert optimized(PADDED).report["onnxruntime"]["race"]["reason"] == "the result is faster, within the noise"
+
+
+def test_a_cache_that_cannot_be_written_is_reported(monkeypatch, tmp_path):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("EQFUSE_CACHE_DIR", str(tmp_path / "file"))
+    with pytest.warns(eqfuse.EqfuseWarning, match="cannot be saved in .*file"):
+        optimized(PADDED)
+
+
 def test_a_real_race_names_the_model_that_fails(tmp_path):
     onnx.save(parse(SILU), tmp_path / "good.onnx")
     with pytest.raises(EntrantError) as raised:
