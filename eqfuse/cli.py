@@ -199,7 +199,8 @@ def extract(
 ) -> None:
     """Find the cheapest term of any e-graph, with shared nodes paid once."""
     found = eqfuse.extract_egraph(egraph, time_limit=time_limit, report=report)
-    print(f"cost {found['cost']:.10g}, lower bound {found['lower_bound']:.10g}: {found['status']}")
+    limits = f"; limits hit: {', '.join(found['limits_hit'])}" if found["limits_hit"] else ""
+    print(f"cost {found['cost']:.10g}, lower bound {found['lower_bound']:.10g}: {found['status']}{limits}")
 
 
 @app.command()

@@ -60,6 +60,12 @@ def test_optimize_writes_the_model_the_report_and_the_egraph(command, folder):
     assert command("verify", "m.onnx", "o.onnx")[0] == 0
 
 
+def test_extract_names_its_limit(command, monkeypatch):
+    found = {"cost": 3, "lower_bound": 2, "status": "feasible", "limits_hit": ["time"]}
+    monkeypatch.setattr(eqfuse, "extract_egraph", lambda *_, **__: found)
+    assert command("extract", "e.json")[1] == "cost 3, lower bound 2: feasible; limits hit: time\n"
+
+
 @pytest.mark.parametrize(
     "content", [None, b"", b"not a model\n", parse(TEXT, w=(16, 16), bias=(16,)).SerializeToString()[:300]]
 )
