@@ -58,12 +58,12 @@ class Run:
         return emitted
 
 
-def run_search(model: ModelSource, settings: Settings, *, with_notices: bool = True) -> Run:
-    """With forced rules the model is searched twice, to learn what they cost."""
+def run_search(model: ModelSource, settings: Settings, *, with_notices: bool = True, quiet: bool = False) -> Run:
+    """With forced rules the model is searched twice, to learn what they cost. `quiet` leaves warning to the caller."""
     run = search_once(model, settings)
     if with_notices:
         run = replace(run, warnings=(*run.warnings, *notices(run.main, settings)))
-    for note in run.warnings:
+    for note in () if quiet else run.warnings:
         warnings.warn(note, EqfuseWarning, stacklevel=3)
     if forced := [rule.name for rule in settings.rules.known if rule.forced]:
         with run.clock.phase("search without force"):

@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import BrokenExecutor, Executor, Future, ProcessPoolExecutor
 from contextlib import contextmanager
+from operator import attrgetter
 from typing import Any
 
 from eqfuse.egraph.errors import EqfuseError, EqfuseWarning
@@ -17,16 +18,32 @@ from eqfuse.sweeps.trials import Findings, Trial, attempt, failure
 
 def run_trials(trials: Sequence[Trial], jobs: int, executor: Executor | None) -> list[Findings]:
     """The findings, in the order of the trials."""
-    if executor is None and jobs == 1:
-        return [Findings(trial, **attempt(trial)) for trial in trials]
-    results = _in_processes(trials, jobs) if executor is None else _results(_submit_all(executor, trials))
+    results: Sequence[dict[str, Any] | BaseException]
+    if executor is not None:
+        results = _results(_submit_all(executor, trials))
+    else:
+        results = [attempt(trial) for trial in trials] if jobs == 1 else _in_processes(trials, jobs)
     findings = [
         Findings(trial, **(failure(trial, result) if isinstance(result, BaseException) else result))
         for trial, result in zip(trials, results, strict=True)
     ]
-    for note in dict.fromkeys(note for found in findings for note in found.warnings):
+    for note in _notes(findings):
         warnings.warn(note, EqfuseWarning, stacklevel=3)
     return findings
+
+
+def _notes(findings: Sequence[Findings]) -> Iterator[str]:
+    """Each warning once. One that concerns only some of the runs names them."""
+    concerned: dict[str, list[Trial]] = {}
+    for found in findings:
+        for note in found.warnings:
+            concerned.setdefault(note, []).append(found.trial)
+    for note, trials in concerned.items():
+        names: list[str] = []
+        for name_of in map(attrgetter, ("model", "target", "strategy")):
+            some = dict.fromkeys(map(name_of, trials))
+            names += some if len(some) < len({name_of(found.trial) for found in findings}) else ()
+        yield f"{', '.join(names)}: {note}" if names else note
 
 
 def _results(futures: Sequence[Future[dict[str, Any]]]) -> list[dict[str, Any] | BaseException]:
@@ -98,4 +115,4 @@ def _start_worker() -> None:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # end without a traceback
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
     threading.Thread(target=_end_with_parent, daemon=True).start()
-    warnings.simplefilter("ignore", EqfuseWarning)  # they travel back with the findings
+    warnings.simplefilter("ignore", EqfuseWarning)  # the parent has loaded the same files, and has warned

@@ -78,7 +78,7 @@ def _blank(trial: Trial) -> dict[str, Any]:
 
 
 def _search(trial: Trial) -> dict[str, Any]:
-    run = run_search(trial.source, resolve(trial.targets[trial.target], trial.method, **trial.options))
+    run = run_search(trial.source, resolve(trial.targets[trial.target], trial.method, **trial.options), quiet=True)
     main, steps = run.main, run.main.plan.steps
     prices = {name: _prices(run, trial, name) for name in trial.targets}
     row = {

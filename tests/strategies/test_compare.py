@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import onnx
 import pytest
+from models import parse
 from strategy_models import EXAMPLES, Permissive, graph
 
 import eqfuse
@@ -31,6 +32,16 @@ def outcomes(comparison):
 def path(tmp_path):
     onnx.save(FORK, tmp_path / "fork.onnx")
     return tmp_path / "fork.onnx"
+
+
+@pytest.mark.parametrize("threads", [False, True])
+def test_a_warning_comes_once_and_names_its_runs(path, threads):
+    dynamic = path.with_name("dynamic.onnx")
+    onnx.save(parse("g (float[n,64] x) => (float[n,64] y) { a = Relu(x)  y = Add(a, x) }"), dynamic)
+    with ThreadPoolExecutor(1) as pool, pytest.warns(eqfuse.EqfuseWarning) as caught:
+        eqfuse.compare([path, dynamic], strategy="atc,optimal", executor=pool if threads else None)
+    [message] = (str(warning.message) for warning in caught)
+    assert message.startswith(f"{dynamic}, atc: TbeEltwiseFusionPass takes only static shapes")
 
 
 def test_by_default_every_strategy_that_the_target_has_runs():
