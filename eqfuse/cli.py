@@ -198,9 +198,11 @@ def extract(
     report: Annotated[Path | None, Option(metavar="R.json", help="Write the chosen nodes here.")] = None,
 ) -> None:
     """Find the cheapest term of any e-graph, with shared nodes paid once."""
+    from eqfuse.reporting.summary import limits_clause
+
     found = eqfuse.extract_egraph(egraph, time_limit=time_limit, report=report)
-    limits = f"; limits hit: {', '.join(found['limits_hit'])}" if found["limits_hit"] else ""
-    print(f"cost {found['cost']:.10g}, lower bound {found['lower_bound']:.10g}: {found['status']}{limits}")
+    status = found["status"] + limits_clause(found)
+    print(f"cost {found['cost']:.10g}, lower bound {found['lower_bound']:.10g}: {status}")
 
 
 @app.command()

@@ -68,12 +68,16 @@ def _strategy(report: Mapping[str, Any]) -> str:
     return str(report["strategy"] + ": our own implementation of the published algorithm" * report["emulation"])
 
 
+def limits_clause(report: Mapping[str, Any]) -> str:
+    return f"; limits hit: {', '.join(report['limits_hit'])}" if report["limits_hit"] else ""
+
+
 def _status(report: Mapping[str, Any]) -> str:
     search = report["search"]
     space = f"{search['e_nodes']:,} e-nodes, {search['candidates']:,} candidate kernels"
     if report["status"] == "optimal":
         return f"optimal (saturated: {space})"
-    limits = f"; limits hit: {', '.join(report['limits_hit'])}" if report["limits_hit"] else ""
+    limits = limits_clause(report)
     if not report["lower_bound"]:
         return f"feasible, with no proof or bound{limits}"
     return f"feasible, lower bound {amount(report['lower_bound'], report['unit'])} ({space}){limits}"
