@@ -77,13 +77,13 @@ def nodes() -> Rows:
 
 
 def families() -> Rows:
-    def cost(name: str, *off: str) -> float:
-        return eqfuse.optimize(_path(name), verify=False, disable=off).report["cost"]
+    def cost(name: str, off: str) -> float:
+        return eqfuse.optimize(_path(name), verify=False, disable=[off]).report["cost"]
 
     yield ["Family switched off", *(f"`{name}`" for name in FAMILY_MODELS)]
-    best = {name: cost(name) for name in FAMILY_MODELS}
-    yield ["none (predicted us)", *(f"{value:,.1f}" for value in best.values())]
     reports = [eqfuse.optimize(_path(name), verify=False).report for name in FAMILY_MODELS]
+    best = {name: report["cost"] for name, report in zip(FAMILY_MODELS, reports, strict=True)}
+    yield ["none (predicted us)", *(f"{value:,.1f}" for value in best.values())]
     for family in dict.fromkeys(
         rule.family for rule in eqfuse.rules() if rule.enabled and rule.family not in ("atc", "onnxruntime")
     ):

@@ -87,9 +87,11 @@ def _priced_shapes(run: Run) -> dict[str, Sequence[int]]:
 def _feeds(run: Run, inputs: Inputs | None) -> list[Tensors]:
     """The user's inputs, and for the rest invented ones: of the priced sizes, then of those that verification tries."""
     given, trial = given_feed(run.original, inputs, {}), Trial(0, size_variant=0, magnitude=1)
-    as_priced, free = (Inventor(run.original, given, shapes, run.sizes) for shapes in (_priced_shapes(run), {}))
+    as_priced = Inventor(run.original, given, _priced_shapes(run), run.sizes)
     feeds = [feed for style in Style for feed, _ in islice(as_priced.guesses(trial, [style]), _GUESSES)]
-    feeds += [feed for feed, _ in islice(free.guesses(trial, list(Style)), _OTHER_SIZES)] if run.sizes else []
+    if run.sizes:
+        free = Inventor(run.original, given, {}, run.sizes)
+        feeds += [feed for feed, _ in islice(free.guesses(trial, list(Style)), _OTHER_SIZES)]
     if not feeds:
         raise RunError("no input could be invented")
     return feeds
