@@ -89,9 +89,11 @@ def priced_sizes(model: ir.Model, chosen: Mapping[str, int]) -> dict[str, int]:
             raise unknown_name("dynamic dimension", name, sizes, f"--dim can name {', '.join(sizes) or 'none here'}")
         if not 1 <= size <= LARGEST:
             raise InputError(f"--dim cannot price {name!r} at {size}; give a size from 1 to {LARGEST}.")
+    if not sizes:
+        return {}
     slots = [
         Slot(value.name or "", tuple(dims), usage_of(value))
-        for value in (model.graph.inputs if sizes else ())
+        for value in model.graph.inputs
         if (dims := dim_names(value)) and not value.is_initializer()
     ]
     implied, _ = consistent(slots, sizes, dict(chosen))

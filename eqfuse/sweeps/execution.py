@@ -21,8 +21,10 @@ def run_trials(trials: Sequence[Trial], jobs: int, executor: Executor | None) ->
     results: Sequence[dict[str, Any] | BaseException]
     if executor is not None:
         results = _results(_submit_all(executor, trials))
+    elif jobs == 1:
+        results = [attempt(trial) for trial in trials]
     else:
-        results = [attempt(trial) for trial in trials] if jobs == 1 else _in_processes(trials, jobs)
+        results = _in_processes(trials, jobs)
     findings = [
         Findings(trial, **(failure(trial, result) if isinstance(result, BaseException) else result))
         for trial, result in zip(trials, results, strict=True)
